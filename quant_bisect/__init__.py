@@ -1,0 +1,48 @@
+"""Find where a quantized ONNX model breaks, and repair it.
+
+There is one function for each command. They are imported on first use, so that `qbisect --help`
+does not wait for onnx.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from quant_bisect.errors import InputError
+from quant_bisect.progress import Progress
+
+if TYPE_CHECKING:
+    from quant_bisect.analysis.verdict import Verdict
+    from quant_bisect.commands.build import BuildResult, build
+    from quant_bisect.commands.demo import DemoResult, demo
+    from quant_bisect.commands.recalibrate import Interrupted, RecalibrateResult, recalibrate
+    from quant_bisect.commands.trace import TraceResult, trace
+else:
+    _HOMES = {
+        "analysis.verdict": ("Verdict",),
+        "commands.build": ("BuildResult", "build"),
+        "commands.demo": ("DemoResult", "demo"),
+        "commands.recalibrate": ("Interrupted", "RecalibrateResult", "recalibrate"),
+        "commands.trace": ("TraceResult", "trace"),
+    }
+
+    def __getattr__(name: str) -> object:
+        for module, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+__all__ = [
+    "BuildResult",
+    "DemoResult",
+    "InputError",
+    "Interrupted",
+    "Progress",
+    "RecalibrateResult",
+    "TraceResult",
+    "Verdict",
+    "build",
+    "demo",
+    "recalibrate",
+    "trace",
+]

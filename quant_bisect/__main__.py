@@ -1,0 +1,5 @@
+import sys
+
+from quant_bisect.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Measure a pair of models, and say what the measurements mean."""

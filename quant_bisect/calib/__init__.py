@@ -1,0 +1,1 @@
+"""Choose encodings: Max calibration, and ESC with its two stages."""

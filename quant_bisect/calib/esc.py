@@ -1,0 +1,220 @@
+"""ESC (arXiv 2603.08173): fit each scale to its layer, then all of them to the final output."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from enum import Enum
+
+import numpy as np
+
+from quant_bisect.calib.evolution import Evolution
+from quant_bisect.calib.journal import Journal
+from quant_bisect.calib.layerwise import Error, Fit, LayerError, fit_encoding
+from quant_bisect.calib.readings import Reading, read_groups
+from quant_bisect.graph.encoding import Encoding
+from quant_bisect.graph.groups import Group
+from quant_bisect.graph.recipe import UNCHANGED, Recipe
+from quant_bisect.metrics import Array
+from quant_bisect.progress import Progress
+from quant_bisect.runtime.evaluator import Evaluator
+from quant_bisect.runtime.reference import Case
+
+SHORTLIST = 22
+"""Groups with the largest local error, whose damage is then measured by switching them off."""
+DIMENSIONS = 14
+SIGMA = 0.4
+"""The first step size, in the logarithm of the scale."""
+LEAST_GAIN = 0.01
+"""The share of the validation loss that a stage must remove to be kept."""
+
+
+class Step(Enum):
+    BEFORE = "before"
+    CONVERTED = "converted"
+    MSE = "mse"
+    CMA_ES = "cma-es"
+
+
+@dataclass(frozen=True)
+class Proposal:
+    step: Step
+    recipe: Recipe
+    loss: float
+    """On the samples that choose."""
+    kept: bool = True
+
+
+class Esc:
+    """The stages of one recalibration. After any of them, `best` is the recipe to save.
+
+    Ctrl-C ends a stage early: what it has found is proposed, and `interrupted` is set.
+    """
+
+    def __init__(
+        self,
+        evaluator: Evaluator,
+        fit: Sequence[Case],
+        choose: Sequence[Case],
+        *,
+        batch: int,
+        seed: int,
+        journal: Journal,
+        progress: Progress,
+    ) -> None:
+        self._evaluator, self._fit, self._choose = evaluator, fit, choose
+        self._batch, self._seed = min(batch, len(fit)), seed
+        self._journal, self._progress = journal, progress
+        self._fits: dict[Group, Fit] = {}
+        self.interrupted = False
+        self.evaluations = 0
+        self.searched: Sequence[Group] = ()
+        self.proposals = [
+            Proposal(Step.BEFORE, UNCHANGED, self._losses("before", [UNCHANGED], choose)[0])
+        ]
+
+    @property
+    def best(self) -> Proposal:
+        return [proposal for proposal in self.proposals if proposal.kept][-1]
+
+    def remaining_without(self, key: str, groups: Sequence[Group]) -> float:
+        """The share of the original loss that is left when these quantizers are off."""
+        recipe = UNCHANGED.switching_off(q for group in groups for q in group.members)
+        return self._losses(key, [recipe], self._choose)[0] / max(self.proposals[0].loss, 1e-12)
+
+    def convert(self, conversion: Recipe, groups: Sequence[Group]) -> None:
+        """Adopt edits that a target needs, whatever they cost, with these groups fitted again."""
+        options = [conversion, *self._refitted(conversion, groups)]
+        self._propose(Step.CONVERTED, options, required=True)
+
+    def fit_layers(self, groups: Sequence[Group]) -> None:
+        self._propose(Step.MSE, self._refitted(self.best.recipe, groups))
+
+    def evolve(self, groups: Sequence[Group], evaluations: int) -> None:
+        """Scale the most damaging grids about their zero points. Each generation is scored on the
+        next few samples, so that the search cannot learn any of them."""
+        base, evolution = self.best.recipe, None
+        self._evaluator.rebase(base)
+        with self._interruptible():
+            self.searched = self._most_damaging(groups)
+            evolution = Evolution(len(self.searched), SIGMA, self._seed)
+            generations = max(1, evaluations // evolution.population)
+            self._progress.stage("Searching with CMA-ES", generations * evolution.population)
+            for generation in range(generations):
+                recipes = [_scaled(base, self.searched, x) for x in evolution.ask()]
+                evolution.tell(
+                    self._losses(f"generation {generation}", recipes, self._cases(generation))
+                )
+                self.evaluations += len(recipes)
+                self._progress.advance(len(recipes))
+        if evolution and self.evaluations:
+            self._propose(Step.CMA_ES, [_scaled(base, self.searched, evolution.mean)])
+
+    def _refitted(self, base: Recipe, groups: Sequence[Group]) -> list[Recipe]:
+        """One recipe for each way of summing the layers' errors."""
+        with self._interruptible():
+            self._fit_groups(base, [group for group in groups if group not in self._fits])
+        fits = [(group, self._fits[group]) for group in groups if group in self._fits]
+        return [
+            base.then(edit for group, fit in fits for edit in group.set_to(fit.encodings[way]))
+            for way in range(len(Error._fields))
+        ]
+
+    def _fit_groups(self, base: Recipe, groups: Sequence[Group]) -> None:
+        runtime, pair, known = self._evaluator.runtime, self._evaluator.pair, self._journal.entries
+
+        def fit(job: tuple[Group, list[Reading]]) -> tuple[str, object]:
+            group, readings = job
+            error = LayerError(runtime, pair.twin, readings)
+            found = fit_encoding(error, _encoding(base, group), readings, group.clip)
+            self._progress.advance()
+            return f"fit {group.name}", _pack(found)
+
+        fresh = [group for group in groups if f"fit {group.name}" not in known]
+        try:
+            if fresh:
+                self._progress.stage("Fitting scales to their layers", len(fresh))
+                feeds = [case.feed for case in self._fit]
+                for ready in read_groups(runtime, pair, base, fresh, feeds, self._seed):
+                    self._journal.record(dict(runtime.map(fit, ready)))
+        finally:
+            for group in groups:
+                if packed := known.get(f"fit {group.name}"):
+                    self._fits[group] = _unpack(packed, _encoding(base, group))
+
+    def _most_damaging(self, groups: Sequence[Group]) -> list[Group]:
+        """Local error only shortlists: it ranks the effect on the output too loosely to decide."""
+        base = self.best.recipe
+
+        def local_error(group: Group) -> float:
+            fit = self._fits.get(group)
+            return fit.error_of(_encoding(base, group)).by_token if fit else 0.0
+
+        shortlist = sorted(groups, key=local_error, reverse=True)[:SHORTLIST]
+        if len(shortlist) <= DIMENSIONS:
+            return shortlist
+        self._progress.stage("Finding the most damaging quantizers")
+        recipes = [base.switching_off(group.members) for group in shortlist]
+        order = np.argsort(self._losses("damage", recipes, self._cases(0)), kind="stable")
+        return [shortlist[place] for place in order[:DIMENSIONS]]
+
+    def _propose(self, step: Step, recipes: Sequence[Recipe], *, required: bool = False) -> None:
+        self._progress.stage("Validating")
+        key = "" if self.interrupted else step.value
+        losses = self._losses(key, recipes, self._choose)
+        kept = required or min(losses) < (1 - LEAST_GAIN) * self.best.loss
+        self.proposals.append(Proposal(step, recipes[np.argmin(losses)], min(losses), kept))
+
+    def _losses(self, key: str, recipes: Sequence[Recipe], cases: Sequence[Case]) -> list[float]:
+        """Measured once under each key. An empty key is not journalled."""
+        if key in self._journal.entries:
+            return list(self._journal.entries[key])
+        losses = self._evaluator.losses(recipes, cases)
+        self._journal.record({key: losses} if key else {})
+        return losses
+
+    def _cases(self, turn: int) -> list[Case]:
+        return [self._fit[(turn * self._batch + i) % len(self._fit)] for i in range(self._batch)]
+
+    @contextmanager
+    def _interruptible(self) -> Iterator[None]:
+        try:
+            yield
+        except KeyboardInterrupt:
+            self.interrupted = True
+
+
+def _encoding(recipe: Recipe, group: Group) -> Encoding:
+    encoding = recipe.encoding(group.members[0])
+    assert encoding is not None
+    return encoding
+
+
+def _scaled(base: Recipe, groups: Sequence[Group], logarithms: Array) -> Recipe:
+    """A grid that stands in for a Clip is never widened past it."""
+    edits = []
+    for group, logarithm in zip(groups, logarithms, strict=True):
+        old = _encoding(base, group)
+        factor = float(np.exp(np.clip(logarithm, -5, 5)))
+        new = old.with_scale(old.scale.astype(float) * factor)
+        edits += group.set_to(
+            new if new.enforces(group.clip) or not old.enforces(group.clip) else old
+        )
+    return base.then(edits)
+
+
+def _pack(fit: Fit) -> object:
+    grids = [[encoding.scale.item(), encoding.zero_point.item()] for encoding in fit.encodings]
+    return [grids, [*fit.errors, fit.old_error]]
+
+
+def _unpack(packed: Sequence[Sequence[Sequence[float]]], like: Encoding) -> Fit:
+    grids, (*errors, old_error) = packed
+    encodings = [
+        replace(
+            like,
+            scale=np.full_like(like.scale, scale),
+            zero_point=np.full_like(like.zero_point, zero),
+        )
+        for scale, zero in grids
+    ]
+    return Fit(encodings, [Error(*error) for error in errors], Error(*old_error))

@@ -1,0 +1,30 @@
+"""Build a TensorRT engine."""
+
+import argparse
+
+from quant_bisect.cli import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", nargs="?", help="the quantized model (default: that of the last trace)"
+    )
+    parser.add_argument("-o", "--output", metavar="FILE", help="default: MODEL.engine")
+    options.add_options(parser, "data", "samples", "backend")
+
+
+def run(args: argparse.Namespace) -> None:
+    from quant_bisect.cli.session import Session
+    from quant_bisect.commands.build import build
+    from quant_bisect.commands.subject import open_pair
+    from quant_bisect.report.build import show_build
+    from quant_bisect.report.terminal import show_next
+
+    session = Session(args)
+    given = session.arguments()
+    model = args.model or open_pair(given.model, given.quantized)[1].path
+    with session.progress() as progress:
+        result = build(model, output=args.output, progress=progress, **given.options)
+    session.save(result, result.files)
+    show_build(session.console, result)
+    show_next(session.console, result.next_command, ", on a GPU")

@@ -1,0 +1,81 @@
+"""Options that mean the same in every command, and in the settings file."""
+
+import argparse
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if not re.fullmatch(r"[0-9]{1,18}", text.strip()) or int(text) < least:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} up")
+        return int(text)
+
+    return whole_number
+
+
+def _choice(*words: str) -> Callable[[str], str]:
+    def choice(text: str) -> str:
+        if (word := text.strip().lower()) not in words:
+            raise argparse.ArgumentTypeError(f"{text!r} is not one of: {', '.join(words)}")
+        return word
+
+    return choice
+
+
+def _size(text: str) -> int:
+    size = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT])I?B?", text.strip().upper())
+    if not size:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 512M or 2G")
+    return int(float(size[1]) * 1024 ** ("KMGT".index(size[2]) + 1))
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+@dataclass(frozen=True)
+class Option:
+    metavar: str
+    parse: Callable[[str], Any]
+    help: str
+
+
+OPTIONS = {
+    "data": Option("SOURCE", str, "an .npy or .npz file, a folder of them, or file.py:function"),
+    "eval_data": Option("SOURCE", str, "samples that only report (default: a quarter of --data)"),
+    "samples": Option("N", _at_least(1), "read only the first N samples"),
+    "outputs": Option("NAMES", _names, "the outputs to score (default: all that are float)"),
+    "per": Option("token|channel", _choice("token", "channel"), "what a cosine is taken over"),
+    "target": Option("ort|tensorrt", _choice("ort", "tensorrt"), "the runtime (default: ort)"),
+    "backend": Option("tensorrt|rtx", _choice("tensorrt", "rtx"), "default: what is installed"),
+    "evaluations": Option("N", _at_least(0), "candidates for CMA-ES (default: 100; 0 skips it)"),
+    "memory": Option("SIZE", _size, "the limit for cached activations (default: 1G)"),
+    "seed": Option("N", _at_least(0), "for every random choice (default: 0)"),
+    "threads": Option("N", _at_least(1), "default: all cores"),
+}
+"""By the name of the API's argument."""
+
+SELECTORS = "L7, L7_attn, L6-L8, all, a glob on tensor names, or a list with commas"
+
+
+def add_models(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", nargs="?", help="the float model (default: that of the last trace)"
+    )
+    parser.add_argument(
+        "quantized", nargs="?", help="its twin (default: MODEL.int8.onnx beside it)"
+    )
+
+
+def add_options(parser: argparse.ArgumentParser, *names: str, json: bool = True) -> None:
+    for name in names:
+        option = OPTIONS[name]
+        flag = f"--{name.replace('_', '-')}"
+        parser.add_argument(flag, metavar=option.metavar, type=option.parse, help=option.help)
+    if json:
+        parser.add_argument("--json", metavar="FILE", help="also write the result as JSON")
+    parser.add_argument("--quiet", action="store_true", help="show no progress")
+    parser.set_defaults(options=names)

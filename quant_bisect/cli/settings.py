@@ -1,0 +1,106 @@
+"""Fill in what the command line leaves out: from the last trace, then from the settings file."""
+
+import argparse
+import json
+import tomllib
+from collections.abc import Mapping
+from contextlib import suppress
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from quant_bisect.cli.options import OPTIONS
+from quant_bisect.commands import WORKDIR
+from quant_bisect.errors import InputError, listing
+from quant_bisect.files import write_json
+
+LAST_TRACE = WORKDIR / "last.json"
+_MODELS = ("model", "quantized")
+_REMEMBERED = (*_MODELS, "data", "outputs", "target")
+
+
+class Arguments:
+    """A command's models and options. `origin` says where the models came from, if not typed."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        names = (*_MODELS, *args.options)
+        typed = {n: value for n in names if (value := getattr(args, n, None)) is not None}
+        file, settings = read_settings()
+        self.origin: str | None = None
+        self._chosen = typed
+        if "model" in typed:
+            settings = {name: value for name, value in settings.items() if name not in _MODELS}
+        elif "model" in (last := _last_trace()):
+            settings.pop("quantized", None)
+            self.origin, self._chosen = "the last trace", last | typed
+        elif "model" in settings:
+            self.origin = file
+        elif Path("model.onnx").exists():
+            self.origin, settings = "this folder", settings | {"model": "model.onnx"}
+        else:
+            raise InputError(
+                "No model was given, and no trace has run in this folder. "
+                f"Run: qbisect {args.command} model.onnx"
+            )
+        values = settings | self._chosen
+        self.model: str = values["model"]
+        self.quantized: str | None = values.get("quantized")
+        self.options = {name: values[name] for name in args.options if name in values}
+
+    def describe(self) -> str:
+        taken = [self.model, self.quantized, self.options.get("data")]
+        target = f", for {self.options['target']}" if "target" in self.options else ""
+        return f"Using {listing(filter(None, taken))}{target}, from {self.origin}."
+
+    def remember(self) -> None:
+        """Only what was typed is kept, so that a changed settings file still takes effect."""
+        with suppress(InputError):
+            write_json(LAST_TRACE, {n: v for n, v in self._chosen.items() if n in _REMEMBERED})
+
+
+def read_settings() -> tuple[str, dict[str, Any]]:
+    """From `qbisect.toml`, or else `[tool.qbisect]` in `pyproject.toml`, in the current folder."""
+    for path in (Path("qbisect.toml"), Path("pyproject.toml")):
+        if not path.is_file():
+            continue
+        try:
+            document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"{path} is not TOML in UTF-8: {error}. Put text in quotes, and a Windows path in "
+                "'single quotes'."
+            ) from error
+        tools = document.get("tool")
+        own = document if path.name == "qbisect.toml" else {}
+        table = tools.get("qbisect", own) if isinstance(tools, dict) else own
+        if not isinstance(table, dict):
+            raise InputError(f"{path}: tool.qbisect must be a table. Write [tool.qbisect].")
+        return str(path), _parsed(table, path)
+    return "", {}
+
+
+def _parsed(table: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    known, settings = [*_MODELS, *OPTIONS], {}
+    for key, value in table.items():
+        name = key.replace("-", "_")
+        if isinstance(value, dict):
+            raise InputError(
+                f"{path}: [{key}] is not a section. Put the settings at the top level."
+            )
+        if name not in known:
+            near = get_close_matches(name.lower(), known, 1)
+            hint = f"Did you mean {near[0]}?" if near else f"Choose from: {listing(known, 99)}."
+            raise InputError(f"{path}: there is no setting {key}. {hint}")
+        text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+        try:
+            settings[name] = OPTIONS[name].parse(text) if name in OPTIONS else text
+        except argparse.ArgumentTypeError as error:
+            raise InputError(f"{path}: {key}: {error}.") from error
+    return settings
+
+
+def _last_trace() -> dict[str, Any]:
+    try:
+        return _parsed(json.loads(LAST_TRACE.read_bytes()), LAST_TRACE)
+    except (OSError, ValueError, AttributeError, InputError):
+        return {}

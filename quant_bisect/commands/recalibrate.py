@@ -1,0 +1,335 @@
+"""`qbisect recalibrate`: new scales for the same graph."""
+
+import hashlib
+import math
+import tempfile
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from itertools import count
+from pathlib import Path
+
+from quant_bisect.analysis.verdict import is_healthy
+from quant_bisect.calib.esc import Esc, Step
+from quant_bisect.calib.journal import Journal
+from quant_bisect.commands import WORKDIR
+from quant_bisect.commands.subject import (
+    WEIGHTS_UNSEEN,
+    Subject,
+    find_samples,
+    open_pair,
+)
+from quant_bisect.data import Feed
+from quant_bisect.data.sources import Data, open_samples
+from quant_bisect.data.split import Split, fingerprint, split
+from quant_bisect.errors import InputError, listing, one_of
+from quant_bisect.files import StrPath, check_output, sha256
+from quant_bisect.graph.encoding import Bounds
+from quant_bisect.graph.groups import Group, find_groups
+from quant_bisect.graph.lowering import write
+from quant_bisect.graph.model import Graph
+from quant_bisect.graph.pair import Pair, pair_up
+from quant_bisect.graph.reading import read
+from quant_bisect.graph.recipe import UNCHANGED, Recipe
+from quant_bisect.graph.selectors import ALL, select
+from quant_bisect.graph.storage import weights_file
+from quant_bisect.metrics.tokens import as_tokens
+from quant_bisect.progress import SILENT, Progress
+from quant_bisect.runtime.evaluator import DEFAULT_MEMORY, Evaluator
+from quant_bisect.runtime.reference import Accuracy, Case, make_cases, measure_files
+from quant_bisect.runtime.sessions import Runtime
+from quant_bisect.targets import Target, tensorrt_rules
+
+TRIAL_TOKENS = 1024
+"""A candidate is scored on enough samples to give this many output tokens, from 2 to 16."""
+HARMLESS_LOSS = 0.005
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The model after a step, on the held-out samples. Of several outputs, the worst."""
+
+    step: Step
+    kept: bool
+    cosine: float
+    sqnr_db: float
+    norm_ratio: float
+    top1: float | None
+    validation_loss: float
+
+
+@dataclass(frozen=True)
+class Change:
+    tensor: str
+    before: Bounds
+    after: Bounds
+
+
+@dataclass(frozen=True)
+class RecalibrateResult:
+    subject: Subject
+    output: Path
+    layers: str
+    target: Target
+    stages: tuple[Stage, ...]
+    changes: tuple[Change, ...]
+    """The activation ranges that moved, the largest move first."""
+    selected: int
+    searched: int
+    evaluations: int
+    held_out: int
+    in_sample: bool
+    healthy: bool
+    notices: tuple[str, ...]
+    next_command: str
+
+    @property
+    def saved(self) -> Stage:
+        return [stage for stage in self.stages if stage.kept][-1]
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C ended the search. The best model so far is saved, and described by `result`."""
+
+    def __init__(self, result: RecalibrateResult) -> None:
+        super().__init__()
+        self.result = result
+
+
+def recalibrate(
+    model: StrPath,
+    quantized: StrPath | None = None,
+    *,
+    data: Data | None = None,
+    eval_data: Data | None = None,
+    samples: int | None = None,
+    layers: str = ALL,
+    output: StrPath | None = None,
+    outputs: Sequence[str] = (),
+    target: Target | str = Target.ORT,
+    evaluations: int = 100,
+    memory: int = DEFAULT_MEMORY,
+    seed: int = 0,
+    threads: int | None = None,
+    workdir: StrPath = WORKDIR,
+    progress: Progress = SILENT,
+) -> RecalibrateResult:
+    """Fit the activation scales in `layers` again, by MSE and then CMA-ES, and save the model.
+
+    CMA-ES tries about `evaluations` candidates. An unfinished search is kept in `workdir`, and a
+    call with the same arguments resumes it.
+    """
+    target = one_of(Target, target, "target")
+    reference, twin = open_pair(model, quantized, Path(workdir))
+    pair = pair_up(reference, twin, outputs)
+    tunable = _tunable(pair.twin)
+    chosen = _chosen(pair, tunable, layers)
+    conversion = _conversion(pair.twin, target)
+    source = find_samples(reference, data, samples)
+    if source is None:
+        subject = Subject(reference.path, twin.path, None)
+        command = subject.command("recalibrate", "--layers", layers, "--data", "samples.npz")
+        raise InputError(f"Scales can only be fitted to real samples. Run: {command}")
+    extra = None if eval_data is None else open_samples(eval_data, reference.inputs)
+    subject = Subject.of(reference, twin, source, outputs)
+    path = _default_output(subject) if output is None else Path(output)
+    for written in (path, weights_file(path)):
+        check_output(written, [*subject.files, *(extra.files if extra else ())])
+
+    notices = [WEIGHTS_UNSEEN.format(reference.path)] if twin is reference else []
+    parts = split(source, seed, report=extra is None)
+    with Runtime(threads) as runtime:
+        progress.stage("Running the float model")
+        batch, fit, choose = _cases(runtime, pair, parts)
+        used = sorted({fingerprint(case.feed) for case in (*fit, *choose)})
+        settings = (layers, target, seed, tuple(outputs), len(fit), used)
+        journal = Journal(Path(workdir) / f"search-{_digest(reference, twin, settings)}.json")
+        if journal.entries:
+            progress.notice("Resuming the search that was interrupted.")
+        esc = Esc(
+            Evaluator(runtime, pair, memory),
+            fit,
+            choose,
+            batch=batch,
+            seed=seed,
+            journal=journal,
+            progress=progress,
+        )
+        if warning := _damage_elsewhere(esc, chosen, tunable, layers):
+            progress.notice(warning)
+            notices.append(warning)
+        if conversion.edits:
+            esc.convert(conversion, [g for g in tunable if g.name in conversion.by_name])
+        if not esc.interrupted:
+            esc.fit_layers(chosen)
+        if not esc.interrupted and evaluations:
+            esc.evolve(chosen, evaluations)
+        if esc.interrupted and esc.best.step is Step.BEFORE:
+            raise KeyboardInterrupt
+
+        report: Iterable[Feed] = parts.report[: 4 * batch]
+        progress.stage(
+            "Checking the saved file", extra.count if extra else min(len(parts.report), 4 * batch)
+        )
+        if extra:
+            report = _unseen(extra, pair, set(used))
+        accuracies, held_out = _save_and_measure(runtime, pair, esc, path, report, progress)
+
+    stages = _stages(esc, accuracies)
+    healthy = is_healthy(accuracies[esc.proposals.index(esc.best)].outputs)
+    result = RecalibrateResult(
+        subject=subject,
+        output=path,
+        layers=layers,
+        target=target,
+        stages=stages,
+        changes=_changes(pair, esc.best.recipe),
+        selected=sum(len(group.members) for group in chosen),
+        searched=len(esc.searched),
+        evaluations=esc.evaluations,
+        held_out=held_out,
+        in_sample=parts.in_sample,
+        healthy=healthy,
+        notices=tuple(notices),
+        next_command=_next(
+            subject, path, target, healthy=healthy, partial=len(chosen) < len(tunable)
+        ),
+    )
+    if esc.interrupted:
+        raise Interrupted(result)
+    journal.discard()
+    return result
+
+
+def _tunable(twin: Graph) -> list[Group]:
+    groups = [group for group in find_groups(twin) if group.members[0].encoding.per_tensor]
+    if not groups:
+        raise InputError(
+            f"{twin.path} has no per-tensor Q/DQ pair on an activation, so it has no scale to fit. "
+            "Quantize the model statically, in the QDQ format."
+        )
+    return groups
+
+
+def _chosen(pair: Pair, tunable: Sequence[Group], layers: str) -> list[Group]:
+    if chosen := select(pair, layers).groups(pair, tunable):
+        return chosen
+    names = listing(group.name for group in tunable)
+    raise InputError(f"--layers {layers} holds no activation quantizer. There are some on {names}.")
+
+
+def _conversion(twin: Graph, target: Target) -> Recipe:
+    if target is not Target.TENSORRT:
+        return UNCHANGED
+    if nodes := tensorrt_rules.violations(twin).get(tensorrt_rules.Rule.INTEGER_OPERATOR):
+        raise InputError(
+            f"{twin.path} has integer operators that TensorRT cannot take: "
+            f"{listing(node.name for node in nodes)}. Quantize it in the QDQ format only."
+        )
+    return tensorrt_rules.conversion(twin)
+
+
+def _default_output(subject: Subject) -> Path:
+    """`model.recal.onnx`, or the next number if that is what is being recalibrated."""
+    names = (subject.model.with_suffix(f".recal{n if n > 1 else ''}.onnx") for n in count(1))
+    return next(path for path in names if path.resolve() not in subject.files)
+
+
+def _cases(runtime: Runtime, pair: Pair, parts: Split) -> tuple[int, list[Case], list[Case]]:
+    """How many samples score a candidate, and the bounded subsets that fit and that choose."""
+    shared = parts.choose is parts.fit
+    first = list(make_cases(runtime, pair, parts.fit[:8]))
+    layout, outputs = pair.finals[0].layout, first[0].reference.outputs
+    tokens = math.prod(as_tokens(outputs[0], layout.axis).shape[:-1])
+    batch = min(max(2, TRIAL_TOKENS // max(tokens, 1)), 16)
+    more, choose = parts.fit[8 : 4 * batch], [] if shared else parts.choose[: 3 * batch]
+    rest = list(make_cases(runtime, pair, [*more, *choose]))
+    fit = first + rest[: len(more)]
+    return batch, fit, fit if shared else rest[len(more) :]
+
+
+def _digest(reference: Graph, twin: Graph, settings: object) -> str:
+    files = [sha256(file) for file in dict.fromkeys(reference.storage.files + twin.storage.files)]
+    return hashlib.sha256(repr((version("qbisect"), files, settings)).encode()).hexdigest()[:16]
+
+
+def _damage_elsewhere(
+    esc: Esc, chosen: Sequence[Group], tunable: Sequence[Group], layers: str
+) -> str | None:
+    """Scales can hardly do better than having no quantizer at all."""
+    if esc.best.loss < HARMLESS_LOSS or (left := esc.remaining_without("chosen off", chosen)) < 0.5:
+        return None
+    everywhere = left if len(chosen) == len(tunable) else esc.remaining_without("all off", tunable)
+    if everywhere < 0.5:
+        return (
+            f"The damage lies outside {layers}: with every activation quantizer there switched "
+            f"off, {min(left, 1):.0%} of the error remains. Try --layers all."
+        )
+    return (
+        f"The damage lies outside the activation scales, in the weights or the graph: with every "
+        f"activation quantizer switched off, {min(everywhere, 1):.0%} of the error remains."
+    )
+
+
+def _unseen(feeds: Iterable[Feed], pair: Pair, used: set[str]) -> Iterable[Feed]:
+    found = False
+    for feed in feeds:
+        if fingerprint(pair.for_twin(feed)) not in used:
+            found = True
+            yield feed
+    if not found:
+        raise InputError("Every sample of --eval-data was fitted on. Give it other samples.")
+
+
+def _save_and_measure(
+    runtime: Runtime, pair: Pair, esc: Esc, path: Path, feeds: Iterable[Feed], progress: Progress
+) -> tuple[list[Accuracy], int]:
+    """Every proposal is measured as a file. The best takes its name only once that has worked."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".qbisect-") as folder:
+        files = [Path(folder, proposal.step.value, path.name) for proposal in esc.proposals]
+        for proposal, file in zip(esc.proposals, files, strict=True):
+            write(pair.twin, proposal.recipe, file)
+        measured = measure_files(runtime, pair, files, make_cases(runtime, pair, feeds), progress)
+        best = files[esc.proposals.index(esc.best)]
+        for file in sorted(best.parent.iterdir(), reverse=True):
+            file.replace(path.with_name(file.name))
+    return measured
+
+
+def _stages(esc: Esc, accuracies: Sequence[Accuracy]) -> tuple[Stage, ...]:
+    return tuple(
+        Stage(
+            step=proposal.step,
+            kept=proposal.kept,
+            cosine=accuracy.worst.cosine,
+            sqnr_db=accuracy.worst.sqnr_db,
+            norm_ratio=accuracy.worst.norm_ratio,
+            top1=accuracy.worst.top1,
+            validation_loss=proposal.loss,
+        )
+        for proposal, accuracy in zip(esc.proposals, accuracies, strict=True)
+    )
+
+
+def _changes(pair: Pair, recipe: Recipe) -> tuple[Change, ...]:
+    moves = []
+    for quantizer in pair.twin.activations:
+        old, new = quantizer.encoding, recipe.encoding(quantizer)
+        if new and new != old:
+            size = (
+                abs(math.log(new.scale.max()) - math.log(old.scale.max()))
+                if old.valid
+                else math.inf
+            )
+            name = pair.float_names.get(quantizer.tensor, quantizer.tensor)
+            moves.append((size, Change(name, old.bounds, new.bounds)))
+    return tuple(change for _, change in sorted(moves, key=lambda move: -move[0]))
+
+
+def _next(subject: Subject, path: Path, target: Target, *, healthy: bool, partial: bool) -> str:
+    if healthy or target is Target.TENSORRT:
+        return subject.towards_engine(read(path))
+    if partial:
+        return subject.command("recalibrate", "--layers", ALL, quantized=path)
+    return subject.command("trace", quantized=path)

@@ -1,0 +1,116 @@
+"""Work out which models and which data a command is about."""
+
+import hashlib
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from quant_bisect.commands import WORKDIR
+from quant_bisect.data.sources import Data, Samples, data_beside, open_samples
+from quant_bisect.errors import InputError
+from quant_bisect.files import StrPath
+from quant_bisect.graph.model import Graph
+from quant_bisect.graph.reading import read
+from quant_bisect.targets.tensorrt_rules import violations
+
+WEIGHTS_UNSEEN = (
+    "{} is itself quantized. The reference is this graph with its activation quantizers off, "
+    "so weight error cannot be seen. Give the float model first to see it."
+)
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What a result is about, in the terms that another command takes."""
+
+    model: Path
+    quantized: Path
+    data: str | None
+    """None for synthetic input, and for an iterable given to the API."""
+    outputs: tuple[str, ...] = ()
+    files: tuple[Path, ...] = ()
+    """Every file that was read."""
+
+    @classmethod
+    def of(
+        cls, reference: Graph, twin: Graph, samples: Samples, outputs: Sequence[str]
+    ) -> "Subject":
+        files = (*reference.storage.files, *twin.storage.files, *samples.files)
+        return cls(reference.path, twin.path, samples.source, tuple(outputs), files)
+
+    def command(self, name: str, *options: str, quantized: Path | None = None) -> str:
+        """A command line on the same models and data, ready to paste."""
+        models = dict.fromkeys([self.model, quantized or self.quantized])
+        words = ["qbisect", name, *map(path_argument, models)]
+        if self.data and Path(self.data) != data_beside(self.model):
+            words += ["--data", path_argument(self.data)]
+        if self.outputs:
+            words += ["--outputs", ",".join(self.outputs)]
+        return shlex.join([*words, *options])
+
+    def towards_engine(self, quantized: Graph) -> str:
+        """The command that builds this file, or that first makes it fit for TensorRT."""
+        if violations(quantized):
+            return self.command("recalibrate", "--target", "tensorrt", quantized=quantized.path)
+        dynamic = any(spec.dynamic for spec in quantized.inputs)
+        data = ["--data", path_argument(self.data)] if dynamic and self.data else []
+        return shlex.join(["qbisect", "build", path_argument(quantized.path), *data])
+
+
+def path_argument(path: StrPath) -> str:
+    """The path, written so that it cannot be taken for an option."""
+    return f"./{path}" if str(path).startswith("-") else str(path)
+
+
+def open_models(model: StrPath, quantized: StrPath | None) -> tuple[Graph, Graph | None]:
+    """The reference and its twin, which is the same graph if only a quantized file was given."""
+    reference = read(Path(model))
+    if quantized is None and reference.quantized:
+        return reference, reference
+    path = twin_beside(reference.path) if quantized is None else Path(quantized)
+    if quantized is None and not path.exists():
+        return reference, None
+    twin = read(path)
+    if reference.quantized and not twin.quantized:
+        swapped = shlex.join(map(path_argument, [twin.path, reference.path]))
+        raise InputError(
+            f"{reference.path} is quantized and {twin.path} is not. "
+            f"The float model comes first: {swapped}"
+        )
+    return reference, twin
+
+
+def open_pair(
+    model: StrPath, quantized: StrPath | None, workdir: Path = WORKDIR
+) -> tuple[Graph, Graph]:
+    """For commands that make no twin themselves, but take the one that `trace` made."""
+    reference, twin = open_models(model, quantized)
+    if twin is None and (made := own_twin(reference.path, workdir)).exists():
+        twin = read(made)
+    if twin is None:
+        command = shlex.join(["qbisect", "trace", path_argument(reference.path)])
+        raise InputError(
+            f"{reference.path} is not quantized, and {twin_beside(reference.path)} does not exist. "
+            f"Give the quantized file as a second argument, or have one made by: {command}"
+        )
+    return reference, twin
+
+
+def twin_beside(model: Path) -> Path:
+    return model.with_suffix(".int8.onnx")
+
+
+def own_twin(model: Path, workdir: Path) -> Path:
+    """Where the twin that `trace` makes for this version of the model is kept."""
+    status = model.stat()
+    identity = f"{model.resolve()}:{status.st_size}:{status.st_mtime_ns}"
+    return workdir / f"{model.stem}.{hashlib.sha256(identity.encode()).hexdigest()[:8]}.int8.onnx"
+
+
+def find_samples(reference: Graph, data: Data | None, limit: int | None) -> Samples | None:
+    """The data that was given, or else what lies beside the model."""
+    if limit is not None and limit < 1:
+        raise InputError(f"The number of samples must be at least 1, not {limit}.")
+    source = data_beside(reference.path) if data is None else data
+    return None if source is None else open_samples(source, reference.inputs).first(limit)

@@ -1,0 +1,191 @@
+"""`qbisect trace`: where does the quantized model break?"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from quant_bisect.analysis.probing import measure_probes, zoomed_probes
+from quant_bisect.analysis.verdict import Drop, Verdict, drops, first_large, judge
+from quant_bisect.commands import WORKDIR
+from quant_bisect.commands.subject import (
+    WEIGHTS_UNSEEN,
+    Subject,
+    find_samples,
+    open_models,
+    own_twin,
+)
+from quant_bisect.commands.synthetic import synthetic_samples
+from quant_bisect.commands.twin import make_twin
+from quant_bisect.data.sources import Data
+from quant_bisect.errors import InputError, listing, one_of
+from quant_bisect.files import StrPath
+from quant_bisect.graph.pair import Pair, Probe, pair_up
+from quant_bisect.graph.selectors import select
+from quant_bisect.metrics.similarity import Similarity, WorstToken
+from quant_bisect.progress import SILENT, Progress
+from quant_bisect.runtime.sessions import Runtime
+from quant_bisect.targets import Target
+
+
+@dataclass(frozen=True)
+class ProbeResult:
+    label: str
+    """A block's label, or `block/tensor` for a tensor inside it."""
+    layer: str
+    tensor: str
+    """The float model's name for it."""
+    op: str
+    inner: bool
+    cosine: float
+    sqnr_db: float
+    norm_ratio: float
+    top1: float | None
+    worst: tuple[WorstToken, ...]
+
+
+@dataclass(frozen=True)
+class TraceResult:
+    subject: Subject
+    samples: int
+    synthetic: bool
+    per: str
+    probes: tuple[ProbeResult, ...]
+    """In graph order."""
+    verdict: Verdict
+    cliff: Drop | None
+    onset: Drop | None
+    """When zoomed in, the first tensor at which the cosine falls sharply."""
+    notices: tuple[str, ...]
+    next_command: str
+
+
+def trace(
+    model: StrPath,
+    quantized: StrPath | None = None,
+    *,
+    data: Data | None = None,
+    samples: int | None = None,
+    layers: str | None = None,
+    per: Literal["token", "channel"] = "token",
+    outputs: Sequence[str] = (),
+    target: Target | str = Target.ORT,
+    seed: int = 0,
+    threads: int | None = None,
+    workdir: StrPath = WORKDIR,
+    progress: Progress = SILENT,
+) -> TraceResult:
+    """Compare the two models at the end of every block, or at every tensor in `layers`.
+
+    Costs one run of each model for each sample. If the model has no twin, one is made for
+    `target` and saved in `workdir`; nothing else is written.
+    """
+    per_channel = one_of(["token", "channel"], per, "per") == "channel"
+    target = one_of(Target, target, "target")
+    reference, twin = open_models(model, quantized)
+    source = find_samples(reference, data, samples) or synthetic_samples(reference, samples, seed)
+    notices = [WEIGHTS_UNSEEN.format(reference.path)] if twin is reference else []
+    if source.synthetic:
+        notices.append(
+            "No data was given, so the input is seeded noise. Real samples can break a model "
+            "elsewhere: give some with --data."
+        )
+    with Runtime(threads) as runtime:
+        if twin is None:
+            path = own_twin(reference.path, Path(workdir))
+            twin, source, notice = make_twin(
+                runtime, reference, source, path, target=target, seed=seed, progress=progress
+            )
+            notices.append(notice)
+        pair = pair_up(reference, twin, outputs)
+        selection = select(pair, layers) if layers is not None else None
+        probes = zoomed_probes(pair, selection) if selection else pair.probes
+        progress.stage("Tracing", source.count and source.count * len(pair.probes))
+        measured, count = measure_probes(
+            runtime, pair, probes, source, progress, per_channel=per_channel
+        )
+
+    ends = {probe: measured[probe] for probe in pair.probes if probe in measured}
+    notices += _missing(pair, ends)
+    verdict, cliff = judge(pair.reference, ends)
+    shown, onset = list(measured), None
+    if selection:
+        chosen = [p for p in measured if p.block in selection.blocks or p.twin in selection.tensors]
+        falls = drops(pair.reference, measured)
+        onset = first_large([falls[probe] for probe in chosen])
+        shown = _in_context(list(measured), set(chosen))
+    subject = Subject.of(reference, twin, source, outputs)
+    layer = next((p.block.layer for p in ends if cliff and p.label == cliff.label), None)
+    return TraceResult(
+        subject=subject,
+        samples=count,
+        synthetic=source.synthetic,
+        per=per,
+        probes=tuple(_row(probe, measured[probe]) for probe in shown),
+        verdict=verdict,
+        cliff=cliff,
+        onset=onset,
+        notices=tuple(notices),
+        next_command=_next(subject, pair, verdict, layer, target, synthetic=source.synthetic),
+    )
+
+
+def _missing(pair: Pair, measured: Mapping[Probe, Similarity]) -> list[str]:
+    """A notice of the blocks that have no row. An output that cannot be compared is an error."""
+    found = {probe.block for probe in measured}
+    missing = [block for block in pair.blocks if block not in found]
+    outputs = [block.tensor for block in missing if block.final]
+    if not found or (outputs and len(outputs) == len(pair.outputs)):
+        raise InputError(
+            f"{pair.reference.graph.path} and {pair.twin.path} have no output that can be compared: "
+            "they are empty, not floating-point, or differ in shape. Give the float model, then a "
+            "file that was quantized from it, and data on which they have outputs."
+        )
+    labels = listing(block.label for block in missing)
+    return [
+        f"Not compared, as the twin has no float tensor of that place and shape: {labels}."
+    ] * bool(missing)
+
+
+def _in_context(probes: Sequence[Probe], chosen: set[Probe]) -> list[Probe]:
+    """The chosen probes, the one before each run of them, and the outputs."""
+    following = [*probes[1:], None]
+    return [
+        probe
+        for probe, after in zip(probes, following, strict=True)
+        if probe in chosen or after in chosen or probe.block.final
+    ]
+
+
+def _row(probe: Probe, similarity: Similarity) -> ProbeResult:
+    return ProbeResult(
+        label=probe.label,
+        layer=probe.block.layer,
+        tensor=probe.tensor,
+        op=probe.op,
+        inner=probe.label != probe.block.label,
+        cosine=similarity.cosine,
+        sqnr_db=similarity.sqnr_db,
+        norm_ratio=similarity.norm_ratio,
+        top1=similarity.top1,
+        worst=similarity.worst,
+    )
+
+
+def _next(
+    subject: Subject,
+    pair: Pair,
+    verdict: Verdict,
+    layer: str | None,
+    target: Target,
+    *,
+    synthetic: bool,
+) -> str:
+    if synthetic:
+        return subject.command("trace", "--data", "samples.npz")
+    if not pair.twin.activations:
+        return subject.command("trace", "--layers", layer or pair.probes[0].block.layer)
+    if verdict is Verdict.HEALTHY:
+        return subject.towards_engine(pair.twin)
+    targeted = [] if target is Target.ORT else ["--target", target.value]
+    return subject.command("recalibrate", "--layers", layer or "all", *targeted)

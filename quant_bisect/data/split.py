@@ -1,0 +1,61 @@
+"""Divide samples into those that fit, those that choose and those that only report."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from quant_bisect.data import Feed
+
+POOL_SAMPLES = 192
+POOL_BYTES = 256 * 2**20
+
+
+@dataclass(frozen=True)
+class Split:
+    fit: Sequence[Feed]
+    choose: Sequence[Feed]
+    report: Sequence[Feed]
+    in_sample: bool = False
+    """True if there was one sample, which then has all three roles."""
+
+
+def split(samples: Iterable[Feed], seed: int, *, report: bool = True) -> Split:
+    """Half fit, a quarter choose, a quarter report. Under 8, those that fit also choose."""
+    pool = _draw(samples, seed)
+    if len(pool) == 1:
+        return Split(pool, pool, pool if report else [], in_sample=report)
+    quarter = len(pool) // 4
+    held = max(quarter, 1 if len(pool) < 5 else 2) if report else 0
+    rest = pool[held:]
+    if len(pool) < 8:
+        return Split(rest, rest, pool[:held])
+    return Split(rest[quarter:], rest[:quarter], pool[:held])
+
+
+def fingerprint(feed: Feed) -> str:
+    digest = hashlib.sha256()
+    for array in feed.values():
+        digest.update(f"{array.dtype}{array.shape}".encode())
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()
+
+
+def _draw(samples: Iterable[Feed], seed: int) -> list[Feed]:
+    """A bounded random subset, in random order. A repeated sample is taken once, so that it cannot
+    be on both sides of the split."""
+    pool: dict[bytes, Feed] = {}
+    size = 0
+    for feed in samples:
+        rank = hashlib.sha256(f"{seed}:{fingerprint(feed)}".encode()).digest()
+        if rank not in pool:
+            pool[rank] = feed
+            size += _bytes(feed)
+        while len(pool) > POOL_SAMPLES or (size > POOL_BYTES and len(pool) > 8):
+            size -= _bytes(pool.pop(max(pool)))
+    return [pool[rank] for rank in sorted(pool)]
+
+
+def _bytes(feed: Feed) -> int:
+    return sum(array.nbytes for array in feed.values())

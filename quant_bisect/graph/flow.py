@@ -1,0 +1,141 @@
+"""Follow the signal through a graph, ignoring quantizers, constants and shape arithmetic."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from functools import cached_property
+
+from quant_bisect.graph import ops
+from quant_bisect.graph.model import Graph, Node
+from quant_bisect.metrics.objective import Layout
+
+_REACH = 8
+"""The most operators to look through when following one strand."""
+
+
+class Flow:
+    """The operators that work on the inputs' values. Tensors are named as before any quantizer."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.depth = {spec.name: 0 for spec in graph.inputs}
+        """For each tensor of the signal, the most layers on a path to it."""
+        self.operands: dict[Node, tuple[str, ...]] = {}
+        """For each operator, in order, its inputs that belong to the signal."""
+        self.weights: dict[Node, str] = {}
+        """For each layer, the input that holds its weight."""
+        self.readers: defaultdict[str, list[Node]] = defaultdict(list)
+        for node in graph.operators:
+            sources = dict.fromkeys(map(graph.source, node.reads))
+            operands = tuple(name for name in sources if name in self.depth)
+            if not operands or node.op in ops.SHAPE_READERS:
+                continue
+            self.operands[node] = operands
+            if weight := self._weight(node):
+                self.weights[node] = weight
+            depth = max(self.depth[name] for name in operands) + (node in self.weights)
+            self.depth.update((name, depth) for name in node.outputs if name)
+            for name in operands:
+                self.readers[name].append(node)
+
+    def producer(self, name: str) -> Node | None:
+        node = self.graph.producer.get(name)
+        return node if node in self.operands else None
+
+    def strand(self, name: str, through: Collection[str]) -> Iterator[str]:
+        """The tensor, then its ancestors for as long as one operand passes through these ops."""
+        yield name
+        for _ in range(_REACH):
+            node = self.producer(name)
+            if node is None or node.op not in through or len(self.operands[node]) > 1:
+                return
+            name = self.operands[node][0]
+            yield name
+
+    @cached_property
+    def attention(self) -> dict[Node, str]:
+        """Each Softmax whose result weighs other values, with the tensor of those values."""
+        found = {}
+        for node in self.operands:
+            frontier = [node.output] if node.op == "Softmax" else []
+            for _ in range(_REACH):
+                steps = [(name, reader) for name in frontier for reader in self.readers[name]]
+                for name, reader in steps:
+                    if reader.op in ops.PRODUCTS and len(self.operands[reader]) == 2:
+                        found[node] = next(n for n in self.operands[reader] if n != name)
+                frontier = list({r.output for _, r in steps if r.op not in ops.LAYERS})
+        return found
+
+    @cached_property
+    def scores(self) -> dict[str, Node]:
+        """Everything summed into attention scores, masks included, with the first Softmax it feeds."""
+        found: dict[str, Node] = {}
+        for softmax in self.attention:
+            pending = list(self.operands[softmax])
+            while pending:
+                name = pending.pop()
+                if name not in found:
+                    found[name] = softmax
+                    node = self.producer(name)
+                    if node and node.op not in ops.PRODUCTS and node not in self.weights:
+                        pending += self.operands[node]
+        return found
+
+    @cached_property
+    def masked_scores(self) -> str | None:
+        """The input of the first attention Softmax, if a model input masks it."""
+        softmax = next(iter(self.attention), None)
+        if softmax and any(self.scores.get(spec.name) is softmax for spec in self.graph.inputs):
+            return self.operands[softmax][0]
+        return None
+
+    def layout(self, name: str, *, final: bool = False) -> Layout:
+        """Only a `final` tensor can be logits."""
+        name = self.graph.source(name)
+        return Layout(self._channel_axes.get(name, -1), final and self._holds_logits(name))
+
+    @cached_property
+    def _channel_axes(self) -> dict[str, int]:
+        """The tensors whose channels are not last."""
+        axes = {
+            spec.name: 1
+            for spec in self.graph.inputs
+            if any(reader.op in ops.CHANNELS_FIRST for reader in self.readers[spec.name])
+        }
+        for node, operands in self.operands.items():
+            axis = next((axes[name] for name in operands if name in axes), -1)
+            if node.op in ops.CHANNELS_FIRST:
+                axis = 1
+            elif node.op in ops.PRODUCTS | ops.TOKEN_NORMS or node in self.weights:
+                axis = -1
+            elif node.op == "Transpose" and (order := node.attribute("perm")):
+                moved = axis % len(order)
+                axis = order.index(moved) if moved in order[:-1] and order[0] != moved else -1
+            elif node.op in ops.RESHAPES and axis != 1:
+                axis = -1
+            if axis != -1:
+                axes.update(dict.fromkeys(node.outputs, axis))
+        return axes
+
+    def _holds_logits(self, name: str) -> bool:
+        """A classifier's head: a Softmax, a linear layer, or a convolution that is pooled away."""
+        through = ops.RESHAPES | ops.COPIES | ops.GLOBAL_POOLS | {"Add", "Mul", "Div", "Slice"}
+        *passed, last = map(self.producer, self.strand(name, through))
+        if last is None:
+            return False
+        pooled = any(node and node.op in ops.GLOBAL_POOLS | {"Flatten"} for node in passed)
+        linear = last in self.weights and last.op in ops.PRODUCTS
+        return last.op in ops.SOFTMAXES or linear or (pooled and last.op in ops.CONVOLUTIONS)
+
+    def _weight(self, node: Node) -> str | None:
+        if node.op not in ops.LAYERS:
+            return None
+        if node.op == "Gather":
+            table = node.inputs[0]
+            return (
+                table
+                if table not in self.graph.variables and self.graph.is_float(node.output)
+                else None
+            )
+        places = (3,) if node.op.startswith(("QLinear", "QGemm")) else (1, 0)
+        names = (node.input(place) for place in places)
+        return next((n for n in names if n and self.graph.source(n) not in self.depth), None)

@@ -1,0 +1,49 @@
+"""What kind of thing each ONNX operator does. All structural rules are stated in these terms."""
+
+
+def _ops(names: str) -> frozenset[str]:
+    return frozenset(names.split())
+
+
+QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
+
+CONVOLUTIONS = _ops("Conv ConvTranspose FusedConv ConvInteger QLinearConv")
+PRODUCTS = _ops("MatMul Gemm Einsum FusedMatMul MatMulInteger QLinearMatMul QGemm MatMulNBits")
+FUSED_ATTENTION = _ops("Attention MultiHeadAttention GroupQueryAttention")
+LAYERS = CONVOLUTIONS | PRODUCTS | _ops("LSTM GRU RNN Gather Attention")
+"""Operators that are a layer when one operand is a weight."""
+INTEGER = _ops(
+    """ConvInteger MatMulInteger MatMulIntegerToFloat DynamicQuantizeLinear DynamicQuantizeMatMul
+    DynamicQuantizeLSTM QAttention QGemm MatMulNBits"""
+)
+
+SUMS = _ops("Add Sum")
+SOFTMAXES = _ops("Softmax LogSoftmax")
+CLAMPS = _ops("Relu Clip")
+COPIES = _ops("Identity Dropout Cast")
+RESHAPES = _ops("Reshape Flatten Squeeze Unsqueeze Transpose")
+RESIZES = _ops("Resize Upsample")
+MOVES = (
+    RESHAPES
+    | RESIZES
+    | _ops("Identity MaxPool Slice Split Gather Expand Tile Pad DepthToSpace SpaceToDepth")
+)
+"""Operators whose outputs are values of their first input, so that both can share a grid."""
+GLOBAL_POOLS = _ops("GlobalAveragePool GlobalMaxPool ReduceMean ReduceMax")
+POOLS = GLOBAL_POOLS | _ops("AveragePool MaxPool")
+ELEMENTWISE = CLAMPS | _ops(
+    """Add Sub Mul Div Pow Sqrt Exp Erf Neg Abs Min Max Where Tanh Sigmoid Gelu FastGelu QuickGelu
+    LeakyRelu PRelu Elu Selu Softplus Mish Swish HardSigmoid HardSwish"""
+)
+TOKEN_NORMS = _ops("LayerNormalization RMSNormalization SimplifiedLayerNormalization")
+CHANNELS_FIRST = CONVOLUTIONS | _ops(
+    """AveragePool MaxPool GlobalAveragePool GlobalMaxPool BatchNormalization
+    InstanceNormalization GroupNormalization"""
+)
+SHAPE_READERS = _ops("Shape Size")
+RANDOM = _ops("RandomNormal RandomUniform RandomNormalLike RandomUniformLike Bernoulli Multinomial")
+
+
+def is_integer(op: str) -> bool:
+    """Whether the operator belongs to the QOperator or the dynamic form of quantization."""
+    return op in INTEGER or op.startswith("QLinear")

@@ -1,0 +1,96 @@
+"""What a quantized graph has lost and its float model still knows: clamps and unrounded weights."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from quant_bisect.graph import ops
+from quant_bisect.graph.encoding import Bounds
+from quant_bisect.graph.flow import Flow
+from quant_bisect.graph.matching import Matching
+from quant_bisect.graph.model import Graph, Node, Quantizer
+from quant_bisect.metrics import Array
+
+
+def missing_clamps(reference: Flow, twin: Flow, matching: Matching) -> dict[Node, Bounds]:
+    """The float model's Relu and Clip nodes that the twin does not spell out."""
+    return {
+        node: bounds
+        for node, operands in reference.operands.items()
+        if node.op in ops.CLAMPS
+        and node.output not in matching.tensors
+        and operands[0] in matching.tensors
+        and not any(r.op in ops.CLAMPS for r in twin.readers[matching.tensors[operands[0]]])
+        and (bounds := _bounds(reference.graph, node))
+    }
+
+
+def informed(
+    reference: Flow, twin: Flow, matching: Matching, clamps: Mapping[Node, Bounds]
+) -> Graph:
+    """The twin, knowing what its quantizers absorbed and what its weights were."""
+    graph = twin.graph
+    clip_on = {matching.tensors[reference.operands[node][0]]: clip for node, clip in clamps.items()}
+    matched = set(matching.tensors.values())
+    absorbed = {
+        n: c for n, c in graph.absorbed.items() if graph.quantizers[n].tensor not in matched
+    }
+    for quantizer in graph.activations:
+        clip = clip_on.get(quantizer.tensor)
+        if clip and quantizer.encoding.enforces(clip):
+            absorbed[quantizer.name] = clip
+    originals: dict[str, Callable[[], Array | None]] = {
+        quantizer.name: partial(_original, reference.graph, name, graph, quantizer)
+        for name, quantizer in _constants(reference, graph, matching)
+    }
+    return replace(graph, absorbed=absorbed, originals=originals)
+
+
+def _bounds(graph: Graph, clamp: Node) -> Bounds | None:
+    if clamp.op == "Relu":
+        return Bounds(0.0)
+    ends = []
+    for place, (name, default) in enumerate(zip(("min", "max"), Bounds(), strict=True), 1):
+        given = graph.constant(clamp.input(place))
+        if given is None and clamp.input(place):
+            return None
+        ends.append(float(clamp.attribute(name, default) if given is None else given.item()))
+    return Bounds(*ends)
+
+
+def _constants(reference: Flow, twin: Graph, matching: Matching) -> Iterator[tuple[str, Quantizer]]:
+    """Constants of the float model, each with the twin's quantizer that sits in the same place."""
+    pairs = list(matching.layers.items())
+    for ours, theirs in matching.tensors.items():
+        if ours in reference.graph.producer and theirs in twin.producer:
+            pairs.append((reference.graph.producer[ours], twin.producer[theirs]))
+    for our_node, their_node in pairs:
+        ours_fixed = [n for n in our_node.inputs if n not in reference.graph.variables]
+        theirs_fixed = [n for n in their_node.inputs if n not in twin.variables]
+        for name, rounded in zip(reversed(ours_fixed), reversed(theirs_fixed), strict=False):
+            if our_node.op == their_node.op and rounded in twin.behind:
+                yield name, twin.behind[rounded]
+        if our_node.op != their_node.op and ours_fixed and theirs_fixed:
+            place = -1 if their_node.op == "Add" else 0
+            if quantizer := twin.behind.get(theirs_fixed[0]):
+                yield ours_fixed[place], quantizer
+
+
+def _original(reference: Graph, name: str, twin: Graph, quantizer: Quantizer) -> Array | None:
+    """The float values, if rounding them gives the stored codes back."""
+    values, codes = reference.constant(name), twin.constant(quantizer.nodes[0].inputs[0])
+    if values is None or codes is None or values.size != codes.size:
+        return None
+    encoding = quantizer.encoding
+    for option in (values, values.T):
+        option = option.reshape(codes.shape).astype(encoding.scale.dtype)
+        if not encoding.valid:
+            return option
+        slack = 1 + 1e-5 * np.abs(codes.astype(np.float32))
+        if (
+            np.abs(encoding.quantize(option).astype(np.float32) - codes.astype(np.float32)) <= slack
+        ).all():
+            return option
+    return None

@@ -1,0 +1,172 @@
+"""A float model and its quantized twin, lined up block by block."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from quant_bisect.data import Feed
+from quant_bisect.errors import InputError, listing
+from quant_bisect.graph.blocks import Block, find_blocks
+from quant_bisect.graph.encoding import Bounds
+from quant_bisect.graph.flow import Flow
+from quant_bisect.graph.matching import Matching, match
+from quant_bisect.graph.model import Graph, Node
+from quant_bisect.graph.originals import informed, missing_clamps
+from quant_bisect.graph.recipe import UNCHANGED, Recipe
+from quant_bisect.graph.segments import partition
+from quant_bisect.metrics.objective import Layout, Objective
+
+STRANGERS = 0.6
+"""Weights less alike than this were not quantized from each other."""
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A tensor in both graphs, as it is before its own quantizer. Outputs are as the user gets them."""
+
+    label: str
+    block: Block
+    tensor: str
+    twin: str
+    op: str
+    layout: Layout
+    clip: Bounds | None = None
+    """A Relu or Clip to apply to the twin's value, because its quantizer does that."""
+
+
+@dataclass(frozen=True)
+class Pair:
+    reference: Flow
+    reference_recipe: Recipe
+    """Makes the reference float, if it is the twin itself."""
+    twin: Graph
+    inputs: Mapping[str, str]
+    matching: Matching
+    counterparts: Mapping[str, tuple[str, Bounds | None]]
+    outputs: Mapping[str, str]
+    """The scored outputs, each with its name in the twin."""
+
+    @cached_property
+    def blocks(self) -> list[Block]:
+        return find_blocks(self.reference, list(self.outputs))
+
+    @cached_property
+    def probes(self) -> list[Probe]:
+        """The end of each block that the twin also has."""
+        return [p for block in self.blocks if (p := self.probe(block, block.tensor, block.label))]
+
+    @cached_property
+    def finals(self) -> list[Probe]:
+        return [probe for probe in self.probes if probe.block.final]
+
+    @cached_property
+    def objective(self) -> Objective:
+        return Objective([probe.layout for probe in self.finals])
+
+    @cached_property
+    def operators(self) -> dict[Block, list[Node]]:
+        """The float model's operators in each block that has a probe."""
+        parts = partition(self.reference.graph, ([probe.tensor] for probe in self.probes))
+        return {probe.block: part for probe, part in zip(self.probes, parts, strict=True)}
+
+    @cached_property
+    def twin_operators(self) -> dict[Block, list[Node]]:
+        parts = partition(self.twin, ([probe.twin] for probe in self.probes))
+        return {probe.block: part for probe, part in zip(self.probes, parts, strict=True)}
+
+    @cached_property
+    def float_names(self) -> dict[str, str]:
+        """The float model's name for each matched tensor of the twin; after an absorbed Relu."""
+        return {theirs: ours for ours, (theirs, _) in self.counterparts.items()}
+
+    def probe(self, block: Block, tensor: str, label: str) -> Probe | None:
+        final = block.final and label == block.label
+        twin, clip = (
+            (self.outputs[tensor], None) if final else self.counterparts.get(tensor, ("", None))
+        )
+        graph = self.reference.graph
+        if not (twin and graph.is_float(tensor) and self.twin.is_float(twin)):
+            return None
+        node = graph.producer.get(graph.source(tensor))
+        layout = self.reference.layout(tensor, final=final)
+        return Probe(label, block, tensor, twin, node.op if node else "Input", layout, clip)
+
+    def for_twin(self, feed: Feed) -> Feed:
+        return {
+            spec.name: feed[ours].astype(spec.dtype, copy=False)
+            for ours, theirs in self.inputs.items()
+            for spec in self.twin.inputs
+            if spec.name == theirs
+        }
+
+
+def pair_up(reference: Graph, twin: Graph, outputs: Sequence[str] = ()) -> Pair:
+    """Match two graphs, or one quantized graph with itself. Unrelated graphs are refused."""
+    inputs = _line_up(
+        reference, twin, "inputs", *([s.name for s in g.inputs] for g in (reference, twin))
+    )
+    results = _line_up(reference, twin, "outputs", reference.outputs, twin.outputs)
+    theirs = {spec.name: spec for spec in twin.inputs}
+    for spec in reference.inputs:
+        other = theirs[inputs[spec.name]]
+        if spec.dtype.kind != other.dtype.kind or not (
+            other.shape is None or spec.accepts(other.shape)
+        ):
+            raise _unrelated(reference, twin, f"one takes {spec} and the other {other}")
+    scored = {name: results[name] for name in _scored(reference, outputs)}
+
+    flow = Flow(reference)
+    if twin is reference:
+        same = {name: name for name in flow.depth}
+        matching = Matching(same, {node: node for node in flow.weights}, 1.0)
+        recipe = UNCHANGED.switching_off(twin.activations)
+        return Pair(flow, recipe, twin, inputs, matching, {n: (n, None) for n in same}, scored)
+
+    twin_flow = Flow(twin)
+    matching = match(flow, twin_flow, inputs)
+    layers = max(len(flow.weights), len(twin_flow.weights))
+    if 2 * len(matching.layers) < layers:
+        raise _unrelated(reference, twin, f"only {len(matching.layers)} of {layers} layers match")
+    if matching.likeness < STRANGERS:
+        raise _unrelated(reference, twin, "their layers have the same sizes but other weights")
+    clamps = missing_clamps(flow, twin_flow, matching)
+    twin = informed(flow, twin_flow, matching, clamps)
+    counterparts: dict[str, tuple[str, Bounds | None]] = {
+        ours: (name, None) for ours, name in matching.tensors.items()
+    }
+    absorbing = {twin.quantizers[name].tensor for name in twin.absorbed}
+    for node, clip in clamps.items():
+        name = matching.tensors[flow.operands[node][0]]
+        counterparts[node.output] = (name, clip if name in absorbing else None)
+    return Pair(flow, UNCHANGED, twin, inputs, matching, counterparts, scored)
+
+
+def _line_up(
+    reference: Graph, twin: Graph, what: str, ours: Sequence[str], theirs: Sequence[str]
+) -> dict[str, str]:
+    """By name if the twin has them all, and else by position."""
+    if set(ours) == set(theirs) or (what == "outputs" and set(ours) <= set(theirs)):
+        return {name: name for name in ours}
+    if len(ours) != len(theirs):
+        cause = f"one has the {what} {listing(ours)} and the other {listing(theirs)}"
+        raise _unrelated(reference, twin, cause)
+    return dict(zip(ours, theirs, strict=True))
+
+
+def _scored(graph: Graph, chosen: Iterable[str]) -> list[str]:
+    floats = [name for name in graph.outputs if graph.is_float(name) and name in graph.variables]
+    if unknown := [name for name in chosen if name not in floats]:
+        raise InputError(
+            f"{graph.path} has no floating-point output {listing(unknown)}. "
+            f"Choose --outputs from: {listing(floats)}."
+        )
+    return [name for name in floats if name in chosen] or floats
+
+
+def _unrelated(reference: Graph, twin: Graph, cause: str) -> InputError:
+    return InputError(
+        f"{reference.path} and {twin.path} are not the same model: {cause}. "
+        "Give the float model, then a file that was quantized from it."
+    )

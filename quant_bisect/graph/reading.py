@@ -1,0 +1,119 @@
+"""Read a file into the representation. Quantizers are found by following edges."""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from onnx import GraphProto, NodeProto, TensorProto, helper
+
+from quant_bisect.errors import InputError, listing
+from quant_bisect.graph import ops, storage
+from quant_bisect.graph.encoding import CODE_LIMITS, Bounds, Encoding
+from quant_bisect.graph.model import Graph, Node, Quantizer, Role
+
+
+def read(path: Path) -> Graph:
+    proto, files = storage.load(path)
+    bare = Graph(proto, files, tuple(_sorted_nodes(proto.graph, path)))
+    quantizers = {quantizer.name: quantizer for quantizer in _quantizers(bare)}
+    graph = replace(bare, quantizers=quantizers)
+    absorbed = {q.name: clip for q in graph.activations if (clip := _presumed_clip(q.encoding))}
+    return replace(graph, absorbed=absorbed)
+
+
+def reads(node: NodeProto) -> tuple[str, ...]:
+    """A node's inputs, and the outer tensors that its subgraphs use."""
+    names = list(node.input)
+    for graph in storage.subgraphs(node):
+        local = {value.name for value in graph.input} | {t.name for t in graph.initializer}
+        local.update(name for inner in graph.node for name in inner.output)
+        used = [name for inner in graph.node for name in reads(inner)]
+        names += [name for name in [*used, *(v.name for v in graph.output)] if name not in local]
+    return tuple(name for name in dict.fromkeys(names) if name)
+
+
+def _sorted_nodes(graph: GraphProto, path: Path) -> Iterator[Node]:
+    """Topological order, which is the file's own if that is valid."""
+    protos = list(graph.node)
+    given = {value.name for value in graph.input} | {t.name for t in graph.initializer}
+    given.update(tensor.values.name for tensor in graph.sparse_initializer)
+    needs = [reads(proto) for proto in protos]
+    missing = [set(names) - given for names in needs]
+    waiting = defaultdict(list)
+    for place, names in enumerate(missing):
+        for name in names:
+            waiting[name].append(place)
+    ready = [place for place, names in enumerate(missing) if not names]
+    for index in range(len(protos)):
+        if not ready:
+            raise InputError(
+                f"{path} is not a valid graph: nothing computes {listing(waiting, 3)}. "
+                "Export it again."
+            )
+        place = heapq.heappop(ready)
+        proto = protos[place]
+        yield Node(
+            index, proto, proto.op_type, tuple(proto.input), tuple(proto.output), needs[place]
+        )
+        for name in proto.output:
+            for reader in waiting.pop(name, ()):
+                missing[reader].remove(name)
+                if not missing[reader]:
+                    heapq.heappush(ready, reader)
+
+
+def _quantizers(graph: Graph) -> Iterator[Quantizer]:
+    """Q and DQ nodes that do not form one, such as those of a dynamic scale, stay operators."""
+    rounded: dict[str, str] = {}
+    seen: Counter[str] = Counter()
+    for head in graph.nodes:
+        nodes = _members(graph, head)
+        encodings = [_encoding(graph, node, head) for node in nodes]
+        if not nodes or encodings[0] is None or None in encodings:
+            continue
+        tensor = rounded.get(head.inputs[0], head.inputs[0])
+        rounded.update((node.output, tensor) for node in nodes)
+        if graph.constant(head.inputs[0]) is None:
+            role = Role.ACTIVATION
+        else:
+            role = Role.BIAS if encodings[0].dtype == TensorProto.INT32 else Role.WEIGHT
+        seen[tensor] += 1
+        name = tensor if seen[tensor] == 1 else f"{tensor}#{seen[tensor]}"
+        yield Quantizer(name, tensor, role, encodings[0], nodes, len(set(encodings)) == 1)
+
+
+def _members(graph: Graph, head: Node) -> tuple[Node, ...]:
+    if head.op == ops.DEQUANTIZE and graph.constant(head.input(0)) is not None:
+        return (head,)
+    if head.op == ops.QUANTIZE and head.output not in graph.outputs:
+        readers = graph.readers.get(head.output, [])
+        if readers and all(reader.op == ops.DEQUANTIZE for reader in readers):
+            return (head, *readers)
+    return ()
+
+
+def _encoding(graph: Graph, node: Node, head: Node) -> Encoding | None:
+    scale, zero = graph.constant(node.input(1)), graph.constant(node.input(2))
+    if scale is None or (node.input(2) and (zero is None or zero.size != scale.size)):
+        return None
+    typed = graph.constant(head.input(0 if head.op == ops.DEQUANTIZE else 2))
+    if typed is None:
+        dtype = head.attribute("output_dtype") or TensorProto.UINT8
+    else:
+        dtype = helper.np_dtype_to_tensor_dtype(typed.dtype)
+    if dtype not in CODE_LIMITS:
+        return None
+    zero_point = (np.zeros(scale.shape) if zero is None else zero).astype(np.int64)
+    axis, block_size = node.attribute("axis", 1), node.attribute("block_size", 0)
+    return Encoding(dtype, np.array(scale), zero_point.reshape(scale.shape), axis, block_size)
+
+
+def _presumed_clip(encoding: Encoding) -> Bounds | None:
+    """Until a float model says otherwise, a grid that starts at zero may hold a Relu or Relu6."""
+    low, high = encoding.bounds
+    if low != 0:
+        return None
+    return Bounds(0.0, 6.0) if abs(high - 6) < 1e-3 else Bounds(0.0)

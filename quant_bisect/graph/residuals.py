@@ -1,0 +1,90 @@
+"""Find the residual sums of a graph from its structure."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from quant_bisect.graph import ops
+from quant_bisect.graph.flow import Flow
+from quant_bisect.graph.model import Node
+
+_SHORTCUT = (
+    ops.COPIES
+    | ops.RESHAPES
+    | {"Conv", "BatchNormalization", "AveragePool", "MaxPool", "Pad", "Slice", "Mul", "Div", "Add"}
+)
+
+
+@dataclass(frozen=True)
+class Residual:
+    """`tensor` = shortcut(x) + branch(x)."""
+
+    tensor: str
+    kind: str
+    """What the branch does: attn, cross, conv or mlp."""
+    body: frozenset[Node]
+
+
+def find_residuals(flow: Flow) -> Iterator[Residual]:
+    """Sums of a tensor, or of its projection by one Conv, and deeper layers applied to it.
+
+    A bias or a stored position is not part of the signal. A mask is summed into attention scores.
+    A computed position or condition is added again in every layer, which the stream never is.
+    """
+    summed: set[str] = set()
+    for node, operands in flow.operands.items():
+        if node.op not in ops.SUMS or len(operands) != 2 or node.output in flow.scores:
+            continue
+        skip, branch = sorted(operands, key=flow.depth.__getitem__)
+        candidate = skip not in summed and flow.depth[skip] < flow.depth[branch]
+        summed.update(operands)
+        if candidate and (residual := _residual(flow, node, skip, branch)):
+            yield residual
+
+
+def _residual(flow: Flow, node: Node, skip: str, branch: str) -> Residual | None:
+    shortcut = [node]
+    for fork in flow.strand(skip, _SHORTCUT):
+        if flow.depth[fork] < flow.depth[skip] - 1:
+            break
+        if body := _between(flow, fork, branch):
+            kind = _kind(flow, body)
+            return Residual(node.output, kind, frozenset(body + shortcut)) if kind else None
+        shortcut += filter(None, [flow.producer(fork)])
+    return None
+
+
+def _between(flow: Flow, start: str, end: str) -> list[Node]:
+    """The operators on paths from `start` to `end`. Only tensors as deep as `start` are visited."""
+    ancestors, pending = set(), [end]
+    while pending:
+        name = pending.pop()
+        node = flow.producer(name)
+        if (
+            name != start
+            and flow.depth[name] >= flow.depth[start]
+            and node
+            and node not in ancestors
+        ):
+            ancestors.add(node)
+            pending += flow.operands[node]
+    reached, body = {start}, []
+    for node in sorted(ancestors, key=lambda node: node.index):
+        if not reached.isdisjoint(flow.operands[node]):
+            reached.update(node.outputs)
+            body.append(node)
+    return body
+
+
+def _kind(flow: Flow, body: list[Node]) -> str | None:
+    """None for a feature pyramid's merge, and for a transformer's convolutional position code."""
+    layers = [node.op for node in body if node in flow.weights]
+    if not layers or any(node.op in ops.RESIZES for node in body):
+        return None
+    if values := [flow.attention[node] for node in body if node in flow.attention]:
+        own = {name for node in body for name in node.outputs} | set(flow.operands[body[0]])
+        return "attn" if values[0] in own else "cross"
+    if any(node.op in ops.FUSED_ATTENTION for node in body):
+        return "attn"
+    if len(layers) == 1 and layers[0] in ops.CONVOLUTIONS and flow.attention:
+        return None
+    return "conv" if ops.CONVOLUTIONS.intersection(layers) else "mlp"

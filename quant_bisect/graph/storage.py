@@ -1,0 +1,153 @@
+"""Load and save ONNX files. In memory, a model's weights are references into its files."""
+
+import math
+import mmap
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+
+from quant_bisect.errors import InputError
+from quant_bisect.files import atomic
+from quant_bisect.graph import wire
+from quant_bisect.metrics import Array
+
+SINGLE_FILE_BYTES = 2**31 - 2**26
+"""Protobuf holds 2 GiB. Above this, weights are saved in a second file."""
+
+
+@dataclass(frozen=True)
+class Storage:
+    """The files behind a model. External locations are relative to `folder`."""
+
+    path: Path
+    folder: Path
+    files: tuple[Path, ...]
+
+    def raw(self, tensor: TensorProto) -> Array:
+        """A read-only map of an external tensor's bytes."""
+        place = _place(tensor)
+        file, offset, length = self.folder / place["location"], place["offset"], place["length"]
+        return np.asarray(np.memmap(file, np.uint8, "r", int(offset), int(length)))
+
+    def array(self, tensor: TensorProto) -> Array:
+        """The tensor's values, mapped and not read wherever its type allows."""
+        if tensor.data_location != TensorProto.EXTERNAL:
+            return numpy_helper.to_array(tensor)
+        raw, dtype = self.raw(tensor), helper.tensor_dtype_to_np_dtype(tensor.data_type)
+        if raw.size == math.prod(tensor.dims) * dtype.itemsize:
+            return raw.view(dtype).reshape(tensor.dims)
+        packed = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=raw.tobytes())
+        return numpy_helper.to_array(packed)
+
+
+def load(path: Path) -> tuple[ModelProto, Storage]:
+    """Read the graph. The cost does not depend on the size of the weights."""
+    model, skipped = _parse(path)
+    real = path.resolve()
+    places = [(tensor, real, start, end - start) for tensor, (start, end) in skipped]
+    places += [_locate(tensor, path) for tensor in _external_tensors(model)]
+    files = tuple(dict.fromkeys([real, *(file for _, file, _, _ in places)]))
+    storage = Storage(path, Path(os.path.commonpath([file.parent for file in files])), files)
+    for tensor, file, offset, length in places:
+        _point(tensor, file.relative_to(storage.folder).as_posix(), offset, length)
+        if length <= wire.INLINE_BYTES:
+            _embed(tensor, storage.raw(tensor).tobytes() if length else b"")
+    return model, storage
+
+
+def save(model: ModelProto, storage: Storage, path: Path) -> None:
+    """Write the model, which is modified on the way, with its weights."""
+    tensors = list(_external_tensors(model))
+    size = model.ByteSize() + sum(int(_place(tensor)["length"]) for tensor in tensors)
+    with atomic(path) as stream:
+        if size <= SINGLE_FILE_BYTES:
+            for tensor in tensors:
+                _embed(tensor, storage.raw(tensor).tobytes())
+        else:
+            with atomic(weights_file(path)) as weights:
+                for tensor in tensors:
+                    offset, length = weights.tell(), weights.write(storage.raw(tensor).data)
+                    _point(tensor, weights_file(path).name, offset, length)
+        stream.write(model.SerializeToString())
+
+
+def weights_file(path: Path) -> Path:
+    return path.with_name(f"{path.name}.data")
+
+
+def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
+    for attribute in node.attribute:
+        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
+
+
+def _parse(path: Path) -> tuple[ModelProto, list[tuple[TensorProto, wire.Span]]]:
+    if not path.is_file():
+        state = "is not a file" if path.exists() else "does not exist"
+        raise InputError(f"{path} {state}. Give the path of an .onnx file.")
+    try:
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            model, skipped = wire.parse(data)
+        if not (model.graph.output and model.opset_import):
+            raise DecodeError("no graph")
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except (DecodeError, ValueError) as error:
+        raise InputError(
+            f"{path} is not an ONNX model, or is truncated ({path.stat().st_size:,} bytes). "
+            "Export or download it again."
+        ) from error
+    return model, skipped
+
+
+def _locate(tensor: TensorProto, model: Path) -> tuple[TensorProto, Path, int, int]:
+    """Where an external tensor lies: in the model's folder, or where the model's symlink leads."""
+    place = _place(tensor)
+    location = place.get("location", "")
+    homes = (model.parent.resolve(), model.resolve().parent)
+    files = [(home / location).resolve() for home in homes]
+    file = next((file for file in files if file.is_file()), files[0])
+    if not any(file.is_relative_to(home) for home in homes):
+        raise InputError(
+            f"{model} keeps weights in {location}, outside its own folder. Copy them beside it."
+        )
+    if not file.is_file():
+        raise InputError(f"{model} needs the weights file {location}. Put it beside the model.")
+    size, offset, length = file.stat().st_size, place.get("offset", "0"), place.get("length", "")
+    if not (offset + length).isdecimal() or int(offset) + int(length or 0) > size:
+        raise InputError(f"{file} is truncated, or is not the one {model} was saved with.")
+    return tensor, file, int(offset), int(length or size - int(offset))
+
+
+def _external_tensors(model: ModelProto) -> Iterator[TensorProto]:
+    def within(nodes: Iterable[NodeProto]) -> Iterator[TensorProto]:
+        for node in nodes:
+            yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+            for graph in subgraphs(node):
+                yield from graph.initializer
+                yield from within(graph.node)
+
+    nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
+    tensors = [*model.graph.initializer, *within(nodes)]
+    return (tensor for tensor in tensors if tensor.data_location == TensorProto.EXTERNAL)
+
+
+def _place(tensor: TensorProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in tensor.external_data}
+
+
+def _point(tensor: TensorProto, location: str, offset: int, length: int) -> None:
+    tensor.data_location = TensorProto.EXTERNAL
+    del tensor.external_data[:]
+    for key, value in (("location", location), ("offset", offset), ("length", length)):
+        tensor.external_data.add(key=key, value=str(value))
+
+
+def _embed(tensor: TensorProto, data: bytes) -> None:
+    tensor.ClearField("data_location")
+    del tensor.external_data[:]
+    tensor.raw_data = data

@@ -1,0 +1,84 @@
+"""A model's outputs to one number, lower being better."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from quant_bisect.metrics import Array
+from quant_bisect.metrics.similarity import Similarity, flipped_decisions
+from quant_bisect.metrics.tokens import as_tokens, compare, unpadded
+
+WORST_LOSS = 2.0
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How to read a tensor."""
+
+    axis: int = -1
+    logits: bool = False
+
+    def similarity(
+        self,
+        reference: Array,
+        actual: Array,
+        keys: Array | None,
+        sample: int,
+        *,
+        per_channel: bool = False,
+    ) -> Similarity:
+        tokens = compare(reference, actual, self.axis, keys, per_channel=per_channel)
+        if not self.logits:
+            return Similarity.of(tokens, sample)
+        counted = unpadded(keys, as_tokens(reference, self.axis).shape[:-1])
+        flipped = flipped_decisions(reference, actual, self.axis, counted)
+        return Similarity.of(tokens, sample, flipped)
+
+    def loss(self, reference: Array, actual: Array, keys: Array | None) -> float:
+        """The mean token distance. Logits are also judged as probabilities, where an offset that
+        all classes share cannot hide a changed decision."""
+        if reference.shape != actual.shape:
+            return WORST_LOSS
+        if not reference.size:
+            return 0.0
+        views = [(as_tokens(reference, self.axis), as_tokens(actual, self.axis))]
+        if self.logits:
+            views.append((_softmax(views[0][0]), _softmax(views[0][1])))
+        compared = [compare(a, b, keys=keys) for a, b in views]
+        distances = np.concatenate([tokens.distance[tokens.counted] for tokens in compared])
+        return float(distances.mean()) if distances.size else 0.0
+
+
+@dataclass(frozen=True)
+class Reference:
+    """What the float model gave for one sample."""
+
+    outputs: Sequence[Array]
+    keys: Array | None = None
+
+
+@dataclass(frozen=True)
+class Objective:
+    """Agreement with the float model, each scored output weighing the same."""
+
+    layouts: Sequence[Layout]
+
+    def loss(self, reference: Reference, outputs: Sequence[Array]) -> float:
+        scored = zip(self.layouts, reference.outputs, outputs, strict=True)
+        return float(np.mean([layout.loss(a, b, reference.keys) for layout, a, b in scored]))
+
+    def similarities(
+        self, reference: Reference, outputs: Sequence[Array], sample: int
+    ) -> list[Similarity]:
+        scored = zip(self.layouts, reference.outputs, outputs, strict=True)
+        return [
+            layout.similarity(a, b if a.shape == b.shape else a * np.nan, reference.keys, sample)
+            for layout, a, b in scored
+        ]
+
+
+def _softmax(logits: Array) -> Array:
+    with np.errstate(all="ignore"):
+        weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
+        return np.asarray(weights / weights.sum(axis=-1, keepdims=True))

@@ -1,0 +1,99 @@
+"""Similarity summed over a stream of samples, in constant memory."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from quant_bisect.metrics import Array
+from quant_bisect.metrics.tokens import Tokens, as_tokens
+
+WORST_KEPT = 5
+
+
+@dataclass(frozen=True, order=True)
+class WorstToken:
+    cosine: float
+    sample: int
+    position: tuple[int, ...]
+    """The token's index in the tensor, without the channel axis."""
+
+
+@dataclass(frozen=True)
+class Similarity:
+    """Sums over the tokens seen so far. Add two to pool their tokens."""
+
+    tokens: int = 0
+    cosine_sum: float = 0.0
+    signal: float = 0.0
+    energy: float = 0.0
+    noise: float = 0.0
+    decisions: int = 0
+    flips: int = 0
+    worst: tuple[WorstToken, ...] = ()
+
+    @classmethod
+    def of(cls, tokens: Tokens, sample: int, flipped: Array | None = None) -> Similarity:
+        cosine, counted = tokens.cosine, tokens.counted
+        places = np.flatnonzero(counted)
+        values = cosine.ravel()[places]
+        kept = min(WORST_KEPT, len(values))
+        lowest = places[np.argpartition(values, kept - 1)[:kept]] if kept else places
+        positions = zip(*(i.tolist() for i in np.unravel_index(lowest, cosine.shape)), strict=True)
+        return cls(
+            tokens=len(values),
+            cosine_sum=float(values.sum()),
+            signal=float(tokens.signal[counted].sum()),
+            energy=float(tokens.energy[counted].sum()),
+            noise=float(tokens.noise[counted].sum()),
+            decisions=0 if flipped is None else flipped.size,
+            flips=0 if flipped is None else int(flipped.sum()),
+            worst=tuple(sorted(WorstToken(float(cosine[at]), sample, at) for at in positions)),
+        )
+
+    def __add__(self, other: Similarity) -> Similarity:
+        return Similarity(
+            self.tokens + other.tokens,
+            self.cosine_sum + other.cosine_sum,
+            self.signal + other.signal,
+            self.energy + other.energy,
+            self.noise + other.noise,
+            self.decisions + other.decisions,
+            self.flips + other.flips,
+            tuple(sorted(self.worst + other.worst)[:WORST_KEPT]),
+        )
+
+    @property
+    def cosine(self) -> float:
+        """The mean over tokens."""
+        return self.cosine_sum / self.tokens if self.tokens else math.nan
+
+    @property
+    def sqnr_db(self) -> float:
+        if self.noise == 0:
+            return math.inf
+        ratio = self.signal / self.noise
+        return 10 * math.log10(ratio) if ratio > 0 else -math.inf
+
+    @property
+    def norm_ratio(self) -> float:
+        """The twin's norm over the reference's."""
+        if self.signal == 0:
+            return 1.0 if self.energy == 0 else math.inf
+        return math.sqrt(self.energy / self.signal)
+
+    @property
+    def top1(self) -> float | None:
+        """The share of decisions that agree, or None if the tensor does not hold logits."""
+        return 1 - self.flips / self.decisions if self.decisions else None
+
+
+def flipped_decisions(reference: Array, actual: Array, axis: int, counted: Array) -> Array | None:
+    """For each counted row of logits, whether its top class changed."""
+    a, b = as_tokens(reference, axis), as_tokens(actual, axis)
+    if a.shape[-1] < 2:
+        return None
+    flipped = (a.argmax(axis=-1) != b.argmax(axis=-1)) | np.isnan(b).any(axis=-1)
+    return np.asarray(flipped[counted])

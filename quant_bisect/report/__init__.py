@@ -1,0 +1,1 @@
+"""Render results for the terminal and as JSON. Nothing here computes a figure."""

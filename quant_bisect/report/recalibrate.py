@@ -1,0 +1,93 @@
+"""Before and after a recalibration."""
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from quant_bisect.calib.esc import Step
+from quant_bisect.commands.recalibrate import RecalibrateResult
+from quant_bisect.graph.encoding import Bounds
+from quant_bisect.report import terminal
+from quant_bisect.report.terminal import count, plain
+
+_TITLES = {
+    Step.BEFORE: "before",
+    Step.CONVERTED: "for TensorRT",
+    Step.MSE: "after MSE",
+    Step.CMA_ES: "after CMA-ES",
+}
+_CHANGES_SHOWN = 5
+
+
+def show_recalibration(console: Console, result: RecalibrateResult) -> None:
+    samples = "in-sample" if result.in_sample else count(result.held_out, "held-out sample")
+    title = f"{result.subject.quantized.name}, layers {result.layers}, {samples}"
+    console.print(plain(title, "bold"))
+    console.print()
+    console.print(_stages(console, result))
+    console.print()
+    if result.changes:
+        console.print(_changes(result))
+        console.print()
+    if any(stage.step is Step.CONVERTED for stage in result.stages):
+        console.print("Converted for TensorRT: symmetric int8, float biases, scales fitted again.")
+    console.print(_outcome(result))
+    for notice in result.notices:
+        terminal.show_notice(console, notice)
+
+
+def _stages(console: Console, result: RecalibrateResult) -> Table:
+    logits = any(stage.top1 is not None for stage in result.stages)
+    table = terminal.table("", "cosine", "", "SQNR", "norm", "top-1" if logits else "", "")
+    for stage in result.stages:
+        table.add_row(
+            _TITLES[stage.step],
+            *terminal.cosine_cells(console, stage.cosine, min(20, max(4, console.width - 62))),
+            terminal.decibels(stage.sqnr_db),
+            terminal.ratio(stage.norm_ratio),
+            terminal.percent(stage.top1),
+            Text("saved", "bold")
+            if stage is result.saved
+            else Text("" if stage.kept else "not kept", "dim"),
+        )
+    return table
+
+
+def _changes(result: RecalibrateResult) -> Table:
+    shown = result.changes[:_CHANGES_SHOWN]
+    table = terminal.table(
+        f"{count(len(result.changes), 'range')} moved, most of all", "from", "to"
+    )
+    table.columns[0].no_wrap, table.columns[0].overflow = False, "fold"
+    for change in shown:
+        table.add_row(plain(change.tensor), _range(change.before), _range(change.after))
+    return table
+
+
+def _range(bounds: Bounds) -> str:
+    return f"[{bounds.low:.3g}, {bounds.high:.3g}]"
+
+
+def _outcome(result: RecalibrateResult) -> Text:
+    lines = []
+    if result.saved.step is Step.BEFORE:
+        lines.append(
+            Text("No gain on the validation samples, so the old scales are kept.", "yellow")
+        )
+    if result.in_sample:
+        lines.append(
+            Text("The one sample both fitted and scored, so these figures prove nothing.", "yellow")
+        )
+    elif result.healthy:
+        lines.append(Text("The model is healthy.", "bold green"))
+    else:
+        agreement = (
+            "" if result.saved.top1 is None else f", top-1 agreement {result.saved.top1:.0%}"
+        )
+        state = "degraded" if result.saved.cosine >= 0.95 and not agreement else "broken"
+        verdict = f"The model is still {state}: cosine {result.saved.cosine:.3f}{agreement}. "
+        advice = (
+            "Clipping can raise the cosine alone, so check your task's metric before you ship it."
+        )
+        lines.append(Text.assemble((verdict, "bold red"), advice))
+    return Text("\n").join(lines)

@@ -1,0 +1,71 @@
+"""What all terminal output shares. Names from models and files are always plain text."""
+
+import math
+from typing import IO
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+_EIGHTHS = " ▏▎▍▌▋▊▉"
+
+
+def open_console(stream: IO[str]) -> Console:
+    return Console(file=stream, markup=False, emoji=False, highlight=False)
+
+
+def plain(value: object, style: str = "") -> Text:
+    """Control characters are spelled out, so that a name cannot drive the terminal."""
+    shown = (c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(value))
+    return Text("".join(shown), style)
+
+
+def glyph(console: Console, fancy: str, simple: str) -> str:
+    return simple if console.options.ascii_only else fancy
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def table(*columns: str, left: int = 1) -> Table:
+    """The first `left` columns hold names, and the rest numbers."""
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
+    for place, title in enumerate(columns):
+        numeric = place >= left and title.strip()
+        grid.add_column(title, justify="right" if numeric else "left", no_wrap=True)
+    return grid
+
+
+def health(cosine: float) -> str:
+    return "green" if cosine >= 0.95 else "yellow" if cosine >= 0.8 else "red"
+
+
+def cosine_cells(console: Console, cosine: float, width: int) -> tuple[Text, Text]:
+    """The figure, and a bar from 0 to 1."""
+    whole, part = divmod(round(max(cosine, 0) * width * 8), 8)
+    bar = glyph(console, "█" * whole + _EIGHTHS[part].strip(), "#" * whole)
+    return Text(f"{cosine:.4f}", health(cosine)), Text(bar.ljust(width), health(cosine))
+
+
+def decibels(value: float) -> str:
+    return f"{value:.1f} dB" if math.isfinite(value) else "exact" if value > 0 else "NaN"
+
+
+def ratio(value: float) -> Text:
+    text = f"{value:.2f}" if value < 100 else f"{value:.0e}"
+    return Text(text, "" if abs(value - 1) <= 0.1 else "yellow")
+
+
+def percent(share: float | None) -> str:
+    return "" if share is None else f"{share:.1%}"
+
+
+def show_notice(console: Console, text: str) -> None:
+    console.print(Text.assemble(("Note: ", "bold yellow"), plain(text)))
+
+
+def show_next(console: Console, command: str, where: str = "") -> None:
+    """Never wrapped, so that it can be pasted."""
+    console.print(Text.assemble((f"Next{where}: ", "bold"), plain(command, "cyan")), soft_wrap=True)

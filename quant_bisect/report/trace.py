@@ -1,0 +1,102 @@
+"""The cliff table."""
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from quant_bisect.analysis.verdict import Drop, Verdict
+from quant_bisect.commands.trace import ProbeResult, TraceResult
+from quant_bisect.report import terminal
+from quant_bisect.report.terminal import glyph, plain
+
+_FIXED_COLUMNS = 47
+"""The width of all but the label, the bar and the worst token's place."""
+
+
+def show_trace(console: Console, result: TraceResult) -> None:
+    subject = result.subject
+    samples = terminal.count(result.samples, "synthetic sample" if result.synthetic else "sample")
+    console.print(
+        plain(f"{subject.quantized.name} against {subject.model.name}, {samples}", "bold")
+    )
+    console.print()
+    console.print(_table(console, result))
+    console.print()
+    console.print(_verdict(result))
+    if result.onset:
+        console.print(
+            plain(f"First large drop inside: {result.onset.label}, {_fall(result.onset)}.")
+        )
+    for probe in result.probes:
+        if probe.top1 is not None:
+            console.print(
+                plain(f"Top-1 agreement at {probe.label}: {terminal.percent(probe.top1)}.")
+            )
+    for notice in result.notices:
+        terminal.show_notice(console, notice)
+
+
+def _table(console: Console, result: TraceResult) -> Table:
+    places = [_place(probe) for probe in result.probes]
+    room = console.width - _FIXED_COLUMNS - max(map(len, places))
+    labels = [_label(console, probe, max(12, room - 6)) for probe in result.probes]
+    bar = min(30, max(4, room - max(label.cell_len for label in labels)))
+    table = terminal.table(
+        "probe", "cosine", f"per {result.per}", "worst", "at", "SQNR", "norm", ""
+    )
+    table.columns[2].justify = table.columns[4].justify = "left"
+    for probe, label, place in zip(result.probes, labels, places, strict=True):
+        cliff = result.cliff is not None and probe.label == result.cliff.label
+        onset = result.onset is not None and probe.label == result.onset.label
+        word = "cliff" if cliff else "drop" if onset else ""
+        table.add_row(
+            label,
+            *terminal.cosine_cells(console, probe.cosine, bar),
+            f"{probe.worst[0].cosine:.2f}",
+            Text(place, "dim"),
+            terminal.decibels(probe.sqnr_db),
+            terminal.ratio(probe.norm_ratio),
+            Text(word and f"{glyph(console, '◀', '<')} {word}", "bold red"),
+            style="bold" if word else "",
+        )
+    return table
+
+
+def _label(console: Console, probe: ProbeResult, width: int) -> Text:
+    """A long name loses its start, which exporters repeat."""
+    prefix, name = (f" {probe.op[:9]} ", probe.tensor) if probe.inner else ("", probe.label)
+    name = plain(name).plain.replace("\n", " ")
+    keep = max(4, width - len(prefix))
+    if len(name) > keep:
+        name = glyph(console, "…", "~") + name[1 - keep :]
+    return Text.assemble(plain(prefix, "dim"), name)
+
+
+def _place(probe: ProbeResult) -> str:
+    """`sample:position`, without the batch axis where that is 0."""
+    worst = probe.worst[0]
+    position = (
+        worst.position[1:] if len(worst.position) > 1 and not worst.position[0] else worst.position
+    )
+    return f"{worst.sample}:{','.join(map(str, position))}"
+
+
+def _verdict(result: TraceResult) -> Text:
+    final = min(
+        [p for p in result.probes if p.layer == "FINAL" and not p.inner] or result.probes[-1:],
+        key=lambda p: p.cosine,
+    )
+    ending = f"{final.label} is {final.cosine:.4f}"
+    if result.cliff:
+        headline = plain(f"cliff at {result.cliff.label}", "bold red")
+        detail = f"The cosine falls {_fall(result.cliff)}, and {ending}."
+    elif result.verdict is Verdict.GRADUAL:
+        headline = Text(result.verdict.value, "bold yellow")
+        detail = f"No one block stands out; {ending}, at {final.norm_ratio:.2f} of its norm."
+    else:
+        headline, detail = Text(result.verdict.value, "bold green"), f"{ending}."
+    return Text.assemble(("Verdict: ", "bold"), headline, ". ", plain(detail))
+
+
+def _fall(drop: Drop) -> str:
+    return f"from {drop.before:.3f} to {drop.after:.3f}"

@@ -1,0 +1,100 @@
+"""Score recipes on samples, running only what an edit can change."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from threading import Lock
+
+import numpy as np
+
+from quant_bisect.graph.pair import Pair
+from quant_bisect.graph.recipe import UNCHANGED, Recipe
+from quant_bisect.graph.segments import cut
+from quant_bisect.metrics import Array
+from quant_bisect.runtime.chain import Chain, Live
+from quant_bisect.runtime.reference import Case
+from quant_bisect.runtime.sessions import Runtime
+
+DEFAULT_MEMORY = 2**30
+
+
+class Evaluator:
+    """Trials are variations on a base recipe.
+
+    A trial rebuilds only the blocks whose edits differ from the base's, and starts at the first
+    of them, from the base's activations. Those are cached, up to `memory` bytes.
+    """
+
+    def __init__(self, runtime: Runtime, pair: Pair, memory: int = DEFAULT_MEMORY) -> None:
+        self.runtime, self.pair = runtime, pair
+        self._outputs = [probe.twin for probe in pair.finals]
+        ends = [probe.twin for probe in pair.probes if not probe.block.final] + self._outputs[:1]
+        segments = cut(pair.twin, ends, [()] * (len(ends) - 1) + [self._outputs])
+        self._base = Chain.of(runtime, pair.twin, segments, UNCHANGED)
+        self._boundaries = _Boundaries(memory)
+
+    def rebase(self, recipe: Recipe) -> None:
+        """Make trials near this recipe cheap."""
+        base = self._base.edited(recipe)
+        self._boundaries.forget_after(base.shared_with(self._base))
+        self._base = base
+
+    def outputs(self, recipe: Recipe, case: Case) -> list[Array]:
+        return self._run(self._base.edited(recipe), case)
+
+    def losses(self, recipes: Sequence[Recipe], cases: Sequence[Case]) -> list[float]:
+        """Each recipe's mean loss. Recipes run side by side; the odd ones out share the lanes."""
+        lanes, whole = self.runtime.lanes, len(recipes) - len(recipes) % self.runtime.lanes
+        shared = {index: self._base.edited(recipes[index]) for index in range(whole, len(recipes))}
+        jobs = [(index, cases) for index in range(whole)]
+        jobs += [(index, cases[lane::lanes]) for index in shared for lane in range(lanes)]
+
+        def score(job: tuple[int, Sequence[Case]]) -> list[float]:
+            index, part = job
+            chain = shared.get(index) or self._base.edited(recipes[index])
+            return [self.pair.objective.loss(c.reference, self._run(chain, c)) for c in part]
+
+        found: list[list[float]] = [[] for _ in recipes]
+        for (index, _), losses in zip(jobs, self.runtime.map(score, jobs), strict=True):
+            found[index] += losses
+        return [float(np.mean(sorted(losses))) for losses in found]
+
+    def _run(self, chain: Chain, case: Case) -> list[Array]:
+        start = chain.shared_with(self._base)
+        known, live = self._boundaries.nearest(case, start)
+        if known < start:
+            live = self._base.run(live, known, start)
+            self._boundaries.keep(case, start, live)
+        live = chain.run(live, start)
+        return [live[name] for name in self._outputs]
+
+
+class _Boundaries:
+    """The base's live tensors before a step, for a case. The least recently used go first."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self._size, self._lock = limit, 0, Lock()
+        self._kept: OrderedDict[tuple[Case, int], Live] = OrderedDict()
+
+    def nearest(self, case: Case, step: int) -> tuple[int, Live]:
+        with self._lock:
+            for known in range(step, 0, -1):
+                if (case, known) in self._kept:
+                    self._kept.move_to_end((case, known))
+                    return known, self._kept[case, known]
+        return 0, case.feed
+
+    def keep(self, case: Case, step: int, live: Live) -> None:
+        with self._lock:
+            if (case, step) not in self._kept:
+                self._kept[case, step] = live
+                self._size += _bytes(live)
+            while self._size > self._limit:
+                self._size -= _bytes(self._kept.popitem(last=False)[1])
+
+    def forget_after(self, step: int) -> None:
+        for key in [key for key in self._kept if key[1] > step]:
+            self._size -= _bytes(self._kept.pop(key))
+
+
+def _bytes(live: Live) -> int:
+    return sum(getattr(value, "nbytes", 0) for value in live.values())

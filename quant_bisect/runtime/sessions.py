@@ -1,0 +1,147 @@
+"""onnxruntime sessions that share one arena, and the threads that run them side by side."""
+
+from __future__ import annotations
+
+import os
+import re
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+import onnxruntime as ort
+from onnx import ModelProto
+
+from quant_bisect.errors import InputError
+from quant_bisect.graph.storage import Storage
+
+T = TypeVar("T")
+R = TypeVar("R")
+Session = Callable[[Mapping[str, Any]], list[Any]]
+
+MOST_LANES = 4
+"""Each lane holds the activations of one run, so their number bounds memory."""
+MOST_THREADS_PER_LANE = 8
+_LITERAL = ("session.disable_quant_qdq", "session.disable_double_qdq_remover")
+_FATAL_ONLY = 4
+
+
+class Runtime:
+    """Runs several samples or candidates at once, each on its share of the threads.
+
+    That is faster than giving one run all the threads, most of all for small and quantized
+    operators. onnxruntime's global thread pool is avoided: it breaks the caller's own sessions.
+    """
+
+    def __init__(self, threads: int | None = None) -> None:
+        cores = threads or _cores()
+        self.lanes = min(cores, MOST_LANES)
+        self._threads = min(cores // self.lanes, MOST_THREADS_PER_LANE)
+        self._free_lanes = threading.Semaphore(self.lanes)
+        self._workers = ThreadPoolExecutor(self.lanes)
+        self._helpers = ThreadPoolExecutor(self.lanes)
+
+    def __enter__(self) -> Runtime:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._workers.shutdown(cancel_futures=True)
+        self._helpers.shutdown(cancel_futures=True)
+
+    def map(self, work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+        """Results in order. Items are drawn only a little ahead, so a stream is never held."""
+        pending: deque[Future[R]] = deque()
+        try:
+            for item in items:
+                pending.append(self._workers.submit(work, item))
+                if len(pending) > 2 * self.lanes:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            wait([future for future in pending if not future.cancel()])
+
+    def abreast(self, first: Iterator[T], second: Iterator[R]) -> Iterator[tuple[T, R]]:
+        """Like zip, but both advance at once, so that a lone sample still fills two lanes."""
+        while True:
+            ahead = self._helpers.submit(next, first, None)
+            right, left = next(second, None), ahead.result()
+            if left is None or right is None:
+                return
+            yield left, right
+
+    def open(self, model: ModelProto, storage: Storage, *, literal: bool = False) -> Session:
+        """A session for part of a stored model. If `literal`, no Q or DQ is fused or dropped."""
+        options = self._options()
+        folder = "session.model_external_initializers_file_folder_path"
+        options.add_session_config_entry(folder, str(storage.folder))
+        for key in _LITERAL if literal else ():
+            options.add_session_config_entry(key, "1")
+        try:
+            session = _create(model.SerializeToString(), options)
+        except Exception:
+            self.open_file(storage.path)  # Blames the file, if it is the file's fault.
+            raise
+        return self._guarded(session, storage.path)
+
+    def open_file(self, path: Path) -> Session:
+        """A session for a whole file, optimised as it will be when it is deployed."""
+        try:
+            return self._guarded(_create(str(path), self._options()), path)
+        except Exception as error:
+            raise InputError(
+                f"onnxruntime {ort.__version__} cannot load {path}: {_reason(error)} "
+                "Export the model with operators and an opset that it supports."
+            ) from error
+
+    def _options(self) -> Any:
+        _share_arena()
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = self._threads
+        options.log_severity_level = _FATAL_ONLY
+        options.enable_mem_pattern = False
+        options.add_session_config_entry("session.use_env_allocators", "1")
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        return options
+
+    def _guarded(self, session: Any, path: Path) -> Session:
+        def run(feed: Mapping[str, Any]) -> list[Any]:
+            try:
+                with self._free_lanes:
+                    return list(session.run(None, feed))
+            except Exception as error:
+                raise InputError(
+                    f"{path} cannot run on this data: {_reason(error)} "
+                    "Check the shapes and the values of the samples."
+                ) from error
+
+        return run
+
+
+def runtime_version() -> str:
+    return str(ort.__version__)
+
+
+def _create(model: bytes | str, options: Any) -> Any:
+    return ort.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=False)
+
+
+@cache
+def _share_arena() -> None:
+    arena = ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR
+    memory = ort.OrtMemoryInfo("Cpu", arena, 0, ort.OrtMemType.DEFAULT)
+    ort.create_and_register_allocator(memory, ort.OrtArenaCfg({"arena_extend_strategy": 1}))
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _reason(error: Exception) -> str:
+    """onnxruntime's message without its status code and C++ source locations."""
+    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))
+    text = re.sub(r"\S+\.(?:cc|h):\d+ .*?\)(?: const)?(?: \[with .*?\])? ", "", text)
+    return " ".join(text.split()).rstrip(".") + "."

@@ -1,0 +1,8 @@
+"""What each runtime accepts, how a graph is converted for it, and building engines."""
+
+from enum import StrEnum
+
+
+class Target(StrEnum):
+    ORT = "ort"
+    TENSORRT = "tensorrt"
