@@ -3,8 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-import numpy as np
-
 from quant_bisect.data import Feed
 from quant_bisect.graph.blocks import Block
 from quant_bisect.graph.pair import Pair, Probe
@@ -78,7 +76,7 @@ def measure_probes(
                 if probe.block.final:
                     check_reference(pair, probe.tensor, a)
                 if a.shape == b.shape and a.size and a.dtype.kind == b.dtype.kind == "f":
-                    b = np.clip(b, *probe.clip) if probe.clip else b
+                    b = probe.counterpart.comparable(b, probe.layout.axis)
                     found[probe] = probe.layout.similarity(
                         a, b, keys, sample, per_channel=per_channel
                     )

@@ -24,8 +24,8 @@ SHORTLIST = 22
 DIMENSIONS = 14
 SIGMA = 0.4
 """The first step size, in the logarithm of the scale."""
-LEAST_GAIN = 0.01
-"""The share of the validation loss that a stage must remove to be kept."""
+LEAST_GAIN, CLEAR_GAIN = 0.02, 0.2
+"""Shares of the validation loss. A gain between them is kept if it is consistent over samples."""
 
 
 class Step(Enum):
@@ -35,13 +35,17 @@ class Step(Enum):
     CMA_ES = "cma-es"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Proposal:
     step: Step
     recipe: Recipe
-    loss: float
-    """On the samples that choose."""
+    losses: Array
+    """On each of the samples that choose."""
     kept: bool = True
+
+    @property
+    def loss(self) -> float:
+        return float(self.losses.mean())
 
 
 class Esc:
@@ -79,7 +83,7 @@ class Esc:
     def remaining_without(self, key: str, groups: Sequence[Group]) -> float:
         """The share of the original loss that is left when these quantizers are off."""
         recipe = UNCHANGED.switching_off(q for group in groups for q in group.members)
-        return self._losses(key, [recipe], self._choose)[0] / max(self.proposals[0].loss, 1e-12)
+        return float(self._losses(key, [recipe], self._choose).mean()) / self.proposals[0].loss
 
     def convert(self, conversion: Recipe, groups: Sequence[Group]) -> None:
         """Adopt edits that a target needs, whatever they cost, with these groups fitted again."""
@@ -101,9 +105,8 @@ class Esc:
             self._progress.stage("Searching with CMA-ES", generations * evolution.population)
             for generation in range(generations):
                 recipes = [_scaled(base, self.searched, x) for x in evolution.ask()]
-                evolution.tell(
-                    self._losses(f"generation {generation}", recipes, self._cases(generation))
-                )
+                losses = self._losses(f"generation {generation}", recipes, self._cases(generation))
+                evolution.tell(losses.mean(axis=1).tolist())
                 self.evaluations += len(recipes)
                 self._progress.advance(len(recipes))
         if evolution and self.evaluations:
@@ -154,22 +157,25 @@ class Esc:
             return shortlist
         self._progress.stage("Finding the most damaging quantizers")
         recipes = [base.switching_off(group.members) for group in shortlist]
-        order = np.argsort(self._losses("damage", recipes, self._cases(0)), kind="stable")
+        order = np.argsort(
+            self._losses("damage", recipes, self._cases(0)).mean(axis=1), kind="stable"
+        )
         return [shortlist[place] for place in order[:DIMENSIONS]]
 
     def _propose(self, step: Step, recipes: Sequence[Recipe], *, required: bool = False) -> None:
         self._progress.stage("Validating")
         key = "" if self.interrupted else step.value
         losses = self._losses(key, recipes, self._choose)
-        kept = required or min(losses) < (1 - LEAST_GAIN) * self.best.loss
-        self.proposals.append(Proposal(step, recipes[np.argmin(losses)], min(losses), kept))
+        best = losses.mean(axis=1).argmin()
+        kept = required or _is_gain(self.best.losses, losses[best])
+        self.proposals.append(Proposal(step, recipes[best], losses[best], kept))
 
-    def _losses(self, key: str, recipes: Sequence[Recipe], cases: Sequence[Case]) -> list[float]:
+    def _losses(self, key: str, recipes: Sequence[Recipe], cases: Sequence[Case]) -> Array:
         """Measured once under each key. An empty key is not journalled."""
         if key in self._journal.entries:
-            return list(self._journal.entries[key])
+            return np.array(self._journal.entries[key])
         losses = self._evaluator.losses(recipes, cases)
-        self._journal.record({key: losses} if key else {})
+        self._journal.record({key: losses.tolist()} if key else {})
         return losses
 
     def _cases(self, turn: int) -> list[Case]:
@@ -181,6 +187,14 @@ class Esc:
             yield
         except KeyboardInterrupt:
             self.interrupted = True
+
+
+def _is_gain(before: Array, after: Array) -> bool:
+    """Any change of scale reshuffles the rounding, so a small gain on a few samples may be luck."""
+    gains = before - after
+    noise = 2 * gains.std(ddof=1) / np.sqrt(len(gains)) if len(gains) > 1 else 0.0
+    needed = np.clip(noise, LEAST_GAIN * before.mean(), CLEAR_GAIN * before.mean())
+    return bool(gains.mean() > needed)
 
 
 def _encoding(recipe: Recipe, group: Group) -> Encoding:

@@ -36,7 +36,7 @@ class Evolution:
 
     @property
     def mean(self) -> Array:
-        """The centre of the distribution, which noise moves less than it does the best candidate."""
+        """The centre of the distribution, which is steadier than the best candidate."""
         return np.array(self._strategy.mean[: self._dimensions])
 
     def ask(self) -> list[Array]:

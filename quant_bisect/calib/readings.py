@@ -222,7 +222,7 @@ def _stratified(
 def _extremes(values: Array) -> Bounds:
     """Without NaN, infinity and mask fills, which no grid should try to hold."""
     low, high = float(values.min(initial=0)), float(values.max(initial=0))
-    if -MASK_FILL < low and high < MASK_FILL:
+    if low > -MASK_FILL and high < MASK_FILL:
         return Bounds(low, high)
     return _extremes(values[np.abs(values.astype(np.float64)) < MASK_FILL])
 

@@ -44,7 +44,7 @@ class DemoResult:
 def demo(
     output: StrPath | None = None, *, threads: int | None = None, progress: Progress = SILENT
 ) -> DemoResult:
-    """Trace, recalibrate, trace again and build. With `output`, the model and its data stay there."""
+    """Trace, recalibrate, trace again and build. The model and its data stay in `output`."""
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="qbisect-demo-")))
         folder = scratch if output is None else Path(output)

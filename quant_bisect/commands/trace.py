@@ -107,6 +107,10 @@ def trace(
 
     ends = {probe: measured[probe] for probe in pair.probes if probe in measured}
     notices += _missing(pair, ends)
+    if any(probe.counterpart.gain is not None for probe in measured):
+        notices.append(
+            "The twin rescales channels between layers. That is undone before comparing."
+        )
     verdict, cliff = judge(pair.reference, ends)
     shown, onset = list(measured), None
     if selection:
@@ -142,9 +146,7 @@ def _missing(pair: Pair, measured: Mapping[Probe, Similarity]) -> list[str]:
             "file that was quantized from it, and data on which they have outputs."
         )
     labels = listing(block.label for block in missing)
-    return [
-        f"Not compared, as the twin has no float tensor of that place and shape: {labels}."
-    ] * bool(missing)
+    return [f"Not compared, as the twin has no such float tensor: {labels}."] * bool(missing)
 
 
 def _in_context(probes: Sequence[Probe], chosen: set[Probe]) -> list[Probe]:

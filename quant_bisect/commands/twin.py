@@ -42,7 +42,7 @@ def make_twin(
         unseen = [*parts.report, *parts.choose, *parts.fit[CALIBRATION_SAMPLES:]]
     progress.stage("Quantizing", len(seen))
     with tempfile.TemporaryDirectory() as folder:
-        graph = _with_qdq_opset(reference, Path(folder))
+        graph = _with_qdq_opset(runtime, reference, Path(folder))
         recipe = max_calibration(
             runtime, graph, seen, progress, symmetric=target is Target.TENSORRT
         )
@@ -64,9 +64,10 @@ def make_twin(
     return read(path), replace(samples, feeds=unseen, count=len(unseen)), notice
 
 
-def _with_qdq_opset(graph: Graph, folder: Path) -> Graph:
+def _with_qdq_opset(runtime: Runtime, graph: Graph, folder: Path) -> Graph:
     if graph.opset >= _FIRST_QDQ_OPSET:
         return graph
+    runtime.open_file(graph.path)  # The converter takes only models that are sound.
     model = ModelProto()
     model.CopyFrom(graph.proto)
     try:

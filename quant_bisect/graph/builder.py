@@ -14,7 +14,7 @@ Tensor = Any
 
 
 class Builder:
-    """Each method adds a layer and returns its output. Tensors are numbered as an exporter's are."""
+    """Each method adds a layer and returns its output. Tensors are numbered in order."""
 
     def __init__(self, seed: int, opset: int = 17) -> None:
         self.rng = np.random.default_rng(seed)

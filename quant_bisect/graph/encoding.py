@@ -101,6 +101,8 @@ class Encoding:
 
     def enforces(self, clip: Bounds) -> bool:
         """Whether saturation alone keeps values inside `clip`, to half a step."""
+        if not self.valid:
+            return clip.low < 0 or bool((self.zero_point == self.limits[0]).all())
         slack = 0.501 * float(self.scale.max())
         return self.bounds.low >= clip.low - slack and self.bounds.high <= clip.high + slack
 

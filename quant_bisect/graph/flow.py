@@ -67,7 +67,7 @@ class Flow:
 
     @cached_property
     def scores(self) -> dict[str, Node]:
-        """Everything summed into attention scores, masks included, with the first Softmax it feeds."""
+        """All that goes into attention scores, masks too, with the first Softmax it feeds."""
         found: dict[str, Node] = {}
         for softmax in self.attention:
             pending = list(self.operands[softmax])

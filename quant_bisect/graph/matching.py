@@ -101,8 +101,6 @@ def _sketch(flow: Flow, layer: Node) -> tuple[int, Array | None]:
     """
     graph, name = flow.graph, flow.weights[layer]
     quantizer = graph.behind.get(name)
-    if quantizer and not quantizer.encoding.valid:
-        quantizer, name = None, quantizer.tensor
     stored = quantizer if quantizer and quantizer.stored else None
     values = graph.constant(graph.source(name))
     if values is None or not values.ndim:

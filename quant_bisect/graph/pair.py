@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+
+import numpy as np
 
 from quant_bisect.data import Feed
 from quant_bisect.errors import InputError, listing
 from quant_bisect.graph.blocks import Block, find_blocks
 from quant_bisect.graph.encoding import Bounds
+from quant_bisect.graph.equalization import channel_gains
 from quant_bisect.graph.flow import Flow
 from quant_bisect.graph.matching import Matching, match
 from quant_bisect.graph.model import Graph, Node
 from quant_bisect.graph.originals import informed, missing_clamps
 from quant_bisect.graph.recipe import UNCHANGED, Recipe
 from quant_bisect.graph.segments import partition
+from quant_bisect.metrics import Array
 from quant_bisect.metrics.objective import Layout, Objective
 
 STRANGERS = 0.6
@@ -23,17 +27,36 @@ STRANGERS = 0.6
 
 
 @dataclass(frozen=True)
+class Counterpart:
+    """A tensor of the twin, and what turns it into the float model's."""
+
+    name: str
+    clip: Bounds | None = None
+    """A Relu or Clip that is left to the tensor's quantizer."""
+    gain: Array | None = field(default=None, compare=False)
+    """A factor on each channel that a later layer undoes."""
+
+    def comparable(self, value: Array, axis: int) -> Array:
+        value = np.clip(value, *self.clip) if self.clip else value
+        if self.gain is not None and axis < value.ndim and value.shape[axis] == self.gain.size:
+            return np.moveaxis(np.moveaxis(value, axis, -1) / self.gain, -1, axis)
+        return value
+
+
+@dataclass(frozen=True)
 class Probe:
-    """A tensor in both graphs, as it is before its own quantizer. Outputs are as the user gets them."""
+    """A tensor in both graphs, before its own quantizer. Outputs are as the user gets them."""
 
     label: str
     block: Block
     tensor: str
-    twin: str
+    counterpart: Counterpart
     op: str
     layout: Layout
-    clip: Bounds | None = None
-    """A Relu or Clip to apply to the twin's value, because its quantizer does that."""
+
+    @property
+    def twin(self) -> str:
+        return self.counterpart.name
 
 
 @dataclass(frozen=True)
@@ -44,7 +67,7 @@ class Pair:
     twin: Graph
     inputs: Mapping[str, str]
     matching: Matching
-    counterparts: Mapping[str, tuple[str, Bounds | None]]
+    counterparts: Mapping[str, Counterpart]
     outputs: Mapping[str, str]
     """The scored outputs, each with its name in the twin."""
 
@@ -79,19 +102,17 @@ class Pair:
     @cached_property
     def float_names(self) -> dict[str, str]:
         """The float model's name for each matched tensor of the twin; after an absorbed Relu."""
-        return {theirs: ours for ours, (theirs, _) in self.counterparts.items()}
+        return {theirs.name: ours for ours, theirs in self.counterparts.items()}
 
     def probe(self, block: Block, tensor: str, label: str) -> Probe | None:
         final = block.final and label == block.label
-        twin, clip = (
-            (self.outputs[tensor], None) if final else self.counterparts.get(tensor, ("", None))
-        )
+        twin = Counterpart(self.outputs[tensor]) if final else self.counterparts.get(tensor)
         graph = self.reference.graph
-        if not (twin and graph.is_float(tensor) and self.twin.is_float(twin)):
+        if not (twin and graph.is_float(tensor) and self.twin.is_float(twin.name)):
             return None
         node = graph.producer.get(graph.source(tensor))
         layout = self.reference.layout(tensor, final=final)
-        return Probe(label, block, tensor, twin, node.op if node else "Input", layout, clip)
+        return Probe(label, block, tensor, twin, node.op if node else "Input", layout)
 
     def for_twin(self, feed: Feed) -> Feed:
         return {
@@ -122,7 +143,7 @@ def pair_up(reference: Graph, twin: Graph, outputs: Sequence[str] = ()) -> Pair:
         same = {name: name for name in flow.depth}
         matching = Matching(same, {node: node for node in flow.weights}, 1.0)
         recipe = UNCHANGED.switching_off(twin.activations)
-        return Pair(flow, recipe, twin, inputs, matching, {n: (n, None) for n in same}, scored)
+        return Pair(flow, recipe, twin, inputs, matching, {n: Counterpart(n) for n in same}, scored)
 
     twin_flow = Flow(twin)
     matching = match(flow, twin_flow, inputs)
@@ -133,13 +154,16 @@ def pair_up(reference: Graph, twin: Graph, outputs: Sequence[str] = ()) -> Pair:
         raise _unrelated(reference, twin, "their layers have the same sizes but other weights")
     clamps = missing_clamps(flow, twin_flow, matching)
     twin = informed(flow, twin_flow, matching, clamps)
-    counterparts: dict[str, tuple[str, Bounds | None]] = {
-        ours: (name, None) for ours, name in matching.tensors.items()
+    gains = channel_gains(flow, twin_flow, matching)
+    counterparts = {
+        ours: Counterpart(name, None, gains.get(ours)) for ours, name in matching.tensors.items()
     }
     absorbing = {twin.quantizers[name].tensor for name in twin.absorbed}
     for node, clip in clamps.items():
         name = matching.tensors[flow.operands[node][0]]
-        counterparts[node.output] = (name, clip if name in absorbing else None)
+        counterparts[node.output] = Counterpart(
+            name, clip if name in absorbing else None, gains.get(node.output)
+        )
     return Pair(flow, UNCHANGED, twin, inputs, matching, counterparts, scored)
 
 

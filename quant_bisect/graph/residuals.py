@@ -48,6 +48,7 @@ def _residual(flow: Flow, node: Node, skip: str, branch: str) -> Residual | None
             break
         if body := _between(flow, fork, branch):
             kind = _kind(flow, body)
+            body += _memory_projections(flow, body) if kind == "cross" else []
             return Residual(node.output, kind, frozenset(body + shortcut)) if kind else None
         shortcut += filter(None, [flow.producer(fork)])
     return None
@@ -73,6 +74,16 @@ def _between(flow: Flow, start: str, end: str) -> list[Node]:
             reached.update(node.outputs)
             body.append(node)
     return body
+
+
+def _memory_projections(flow: Flow, body: list[Node]) -> list[Node]:
+    """The layers that make a cross-attention's keys and values, from outside the stream."""
+    products = (node for node in body if node.op in ops.PRODUCTS and node not in flow.weights)
+    through = ops.RESHAPES | ops.COPIES | {"Add", "Mul"}
+    ends = (
+        list(flow.strand(name, through))[-1] for node in products for name in flow.operands[node]
+    )
+    return [node for node in map(flow.producer, ends) if node in flow.weights]
 
 
 def _kind(flow: Flow, body: list[Node]) -> str | None:

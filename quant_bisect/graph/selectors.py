@@ -45,7 +45,7 @@ def select(pair: Pair, selector: str) -> Selection:
                 f"--layers {item!r} matches no block and no tensor. The blocks are "
                 f"{listing((block.label for block in known), 200)}. Use a block, a layer "
                 f"({known[0].layer}), a range ({known[0].layer}-{known[len(known) // 2].layer}), "
-                f"{ALL}, or a glob on tensor names such as {listing((b.tensor for b in known[:2]))}."
+                f"{ALL}, or a glob on tensor names such as {listing(b.tensor for b in known[:2])}."
             )
     return Selection(frozenset(blocks), frozenset(tensors))
 
@@ -66,7 +66,7 @@ def _blocks(known: Sequence[Block], item: str) -> Sequence[Block]:
 
 def _tensors(pair: Pair, pattern: str) -> set[str]:
     """The pattern may use either model's names."""
-    names = [(ours, theirs) for ours, (theirs, _) in pair.counterparts.items()]
+    names = [(ours, theirs.name) for ours, theirs in pair.counterparts.items()]
     if not any(fnmatchcase(ours, pattern) or ours == pattern for ours, _ in names):
         names = [(name, q.tensor) for q in pair.twin.activations for name in (q.tensor, *q.outputs)]
     return {theirs for name, theirs in names if fnmatchcase(name, pattern) or name == pattern}

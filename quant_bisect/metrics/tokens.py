@@ -29,7 +29,7 @@ class Tokens:
 
     @property
     def distance(self) -> Array:
-        """|a - b|² / (|a|² + |b|²): 1 - cosine when the norms agree, and larger when they do not."""
+        """|a - b|² / (|a|² + |b|²): 1 - cosine when the norms agree, and otherwise more."""
         with np.errstate(all="ignore"):
             distance = self.noise / (self.signal + self.energy)
         return np.where(self.noise == 0, 0.0, np.where(np.isfinite(distance), distance, 2.0))

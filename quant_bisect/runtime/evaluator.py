@@ -41,22 +41,26 @@ class Evaluator:
     def outputs(self, recipe: Recipe, case: Case) -> list[Array]:
         return self._run(self._base.edited(recipe), case)
 
-    def losses(self, recipes: Sequence[Recipe], cases: Sequence[Case]) -> list[float]:
-        """Each recipe's mean loss. Recipes run side by side; the odd ones out share the lanes."""
-        lanes, whole = self.runtime.lanes, len(recipes) - len(recipes) % self.runtime.lanes
-        shared = {index: self._base.edited(recipes[index]) for index in range(whole, len(recipes))}
-        jobs = [(index, cases) for index in range(whole)]
-        jobs += [(index, cases[lane::lanes]) for index in shared for lane in range(lanes)]
+    def losses(self, recipes: Sequence[Recipe], cases: Sequence[Case]) -> Array:
+        """A row for each recipe and a column for each case.
 
-        def score(job: tuple[int, Sequence[Case]]) -> list[float]:
-            index, part = job
-            chain = shared.get(index) or self._base.edited(recipes[index])
-            return [self.pair.objective.loss(c.reference, self._run(chain, c)) for c in part]
+        Recipes run side by side, each built in its own lane. Any left over share the lanes.
+        """
+        whole = len(recipes) - len(recipes) % self.runtime.lanes
+        shared = {row: self._base.edited(recipes[row]) for row in range(whole, len(recipes))}
+        jobs = [(row, range(len(cases))) for row in range(whole)]
+        jobs += [(row, range(column, column + 1)) for row in shared for column in range(len(cases))]
+        found = np.empty((len(recipes), len(cases)))
 
-        found: list[list[float]] = [[] for _ in recipes]
-        for (index, _), losses in zip(jobs, self.runtime.map(score, jobs), strict=True):
-            found[index] += losses
-        return [float(np.mean(sorted(losses))) for losses in found]
+        def score(job: tuple[int, range]) -> None:
+            row, columns = job
+            chain = shared.get(row) or self._base.edited(recipes[row])
+            for column in columns:
+                outputs = self._run(chain, cases[column])
+                found[row, column] = self.pair.objective.loss(cases[column].reference, outputs)
+
+        list(self.runtime.map(score, jobs))
+        return found
 
     def _run(self, chain: Chain, case: Case) -> list[Array]:
         start = chain.shared_with(self._base)

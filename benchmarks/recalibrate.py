@@ -1,0 +1,47 @@
+"""`qbisect recalibrate` on a Whisper encoder: time, cosine and WER on clips that it never read."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from benchmarks.timing import qbisect
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="as `python -m fixtures --calibrate` writes it")
+    parser.add_argument("name", help="the model on Hugging Face, for its decoder")
+    parser.add_argument("transcripts", type=Path, help="a TSV file of clip names and texts")
+    parser.add_argument("--samples", type=int, default=32, help="given to qbisect; the rest score")
+    parser.add_argument("--seeds", type=int, default=1)
+    args = parser.parse_args()
+    model, twin, data = (
+        args.folder.resolve() / f"model.{end}" for end in ("onnx", "int8.onnx", "samples")
+    )
+
+    with tempfile.TemporaryDirectory() as scratch:
+        rows = {"FP32": (model, ""), "as quantized": (twin, "")}
+        for seed in range(args.seeds):
+            for title, options in (("MSE", ["--evaluations", 0]), ("MSE and CMA-ES", [])):
+                output = Path(scratch, f"{len(rows)}.onnx")
+                words = [model, "--samples", args.samples, "--seed", seed, "-o", output, *options]
+                rows[f"{title}, seed {seed}"] = output, qbisect("recalibrate", *words, cwd=scratch)
+
+        from benchmarks import scoring
+
+        files = sorted(data.iterdir())[args.samples :]
+        feeds, wer = (
+            scoring.load_feeds(files),
+            scoring.WhisperWer(args.name, args.transcripts, files),
+        )
+        expected = scoring.outputs(model, feeds)
+        print(f"{len(files)} clips")
+        for title, (path, spent) in rows.items():
+            found = scoring.outputs(path, feeds)
+            print(
+                f"{title:24} cosine {scoring.cosine(expected, found):.3f}  WER {wer(found):5.1f}%  {spent}"
+            )
+
+
+if __name__ == "__main__":
+    main()
