@@ -38,9 +38,8 @@ def main():
         print(f"{len(files)} clips")
         for title, (path, spent) in rows.items():
             found = scoring.outputs(path, feeds)
-            print(
-                f"{title:24} cosine {scoring.cosine(expected, found):.3f}  WER {wer(found):5.1f}%  {spent}"
-            )
+            cosine = scoring.cosine(expected, found)
+            print(f"{title:24} cosine {cosine:.3f}  WER {wer(found):5.1f}%  {spent}")
 
 
 if __name__ == "__main__":

@@ -80,9 +80,7 @@ def main():
     expected = independent(model, twin, files[: args.samples], tensors)
     for name, found in (("as quantized", document), ("renamed", renamed)):
         gap = max(abs(p["cosine"] - e) for p, e in zip(found["probes"], expected, strict=True))
-        print(
-            f"{name}: {len(expected)} rows, cliff {found['cliff']}, at most {gap:.4f} from independent"
-        )
+        print(f"{name}: {len(expected)} rows, within {gap:.4f}, cliff {found['cliff']}")
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ HEALTHY_NORM_ERROR = 0.1
 HEALTHY_FLIPS = 0.1
 SMALLEST_CLIFF = 0.02
 SMALLEST_HARMLESS_CLIFF = 0.1
-"""A drop that the outputs recover from must be this large to be called a cliff."""
+"""A drop that the outputs recover from must be this large, and last, to be called a cliff."""
 CLIFF_SHARE = 1 / 4
 """A cliff takes at least this share of all the cosine that is lost."""
 
@@ -86,7 +86,8 @@ def judge(flow: Flow, measured: Mapping[Probe, Similarity]) -> tuple[Verdict, Dr
     lost = 1 - min(step.after for step in steps)
     least = max(SMALLEST_HARMLESS_CLIFF if healthy else SMALLEST_CLIFF, CLIFF_SHARE * lost)
     for index, step in enumerate(steps):
-        if step.size < least:
+        fleeting = healthy and -sum(sizes[index + 1 : index + 2]) > step.size / 2
+        if step.size < least or fleeting:
             continue
         earlier = fmean(map(abs, sizes[:index] or [0]))
         usual = median(sizes[:index] + sizes[index + 1 :] or [0])

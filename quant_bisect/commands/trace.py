@@ -146,7 +146,7 @@ def _missing(pair: Pair, measured: Mapping[Probe, Similarity]) -> list[str]:
             "file that was quantized from it, and data on which they have outputs."
         )
     labels = listing(block.label for block in missing)
-    return [f"Not compared, as the twin has no such float tensor: {labels}."] * bool(missing)
+    return [f"Not compared, as the twin has no such float tensor: {labels}."] if missing else []
 
 
 def _in_context(probes: Sequence[Probe], chosen: set[Probe]) -> list[Probe]:

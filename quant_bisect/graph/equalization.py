@@ -13,6 +13,7 @@ from quant_bisect.graph.model import Node
 from quant_bisect.metrics import Array
 
 _KEEPS_GAINS = ops.POOLS | ops.RESHAPES | ops.COPIES | {"Relu", "LeakyRelu", "PRelu", "Pad"}
+_DEAD = 1e-12
 _MISFIT = 0.2
 """The relative error above which one weight is not a rescaled and rounded copy of another."""
 
@@ -44,7 +45,7 @@ def channel_gains(reference: Flow, twin: Flow, matching: Matching) -> dict[str, 
             undone.add(layer)
         elif readers and undone.issuperset(readers):
             undone.add(layer)
-            found.update(dict.fromkeys(tensors, gain))
+            found.update(dict.fromkeys(tensors, np.nan_to_num(gain, nan=1)))
     return found
 
 
@@ -77,7 +78,7 @@ def _matrix(flow: Flow, layer: Node) -> Array | None:
 
 
 def _output_gain(ours: Array | None, theirs: Array | None, incoming: Array | None) -> Array | None:
-    """The least-squares g in theirs * incoming = g * ours, if that fits."""
+    """The least-squares g in theirs = g * ours / incoming, if that fits. NaN for a dead channel."""
     if ours is None or theirs is None or ours.shape != theirs.shape:
         return None
     with np.errstate(all="ignore"):
@@ -85,15 +86,14 @@ def _output_gain(ours: Array | None, theirs: Array | None, incoming: Array | Non
             groups, spare = divmod(incoming.size, ours.shape[1])
             if spare or len(ours) % groups:
                 return None
-            theirs = theirs * incoming.reshape(groups, -1, 1).repeat(len(ours) // groups, axis=0)
-        dot, signal, energy = (
-            np.einsum("oik,oik->o", a, b)
-            for a, b in ((ours, theirs), (ours, ours), (theirs, theirs))
-        )
-        gain = np.where(dot > 0, dot / signal, 1)
-        misfit = np.median(np.where(dot > 0, 1 - dot * gain / energy, 1))
-    return gain if misfit < _MISFIT**2 else None
+            ours = ours / incoming.reshape(groups, -1, 1).repeat(len(ours) // groups, axis=0)
+            ours, theirs = (np.where(np.isnan(ours), 0, weight) for weight in (ours, theirs))
+        pairs = ((ours, theirs), (ours, ours), (theirs, theirs))
+        dot, signal, energy = (np.einsum("oik,oik->o", a, b) for a, b in pairs)
+        gain = np.where((dot > 0) & (signal > _DEAD * signal.max()), dot / signal, np.nan)
+        explained = np.nansum(dot * gain) / energy.sum()
+    return gain if explained > 1 - _MISFIT**2 else None
 
 
 def _is_one(gain: Array) -> bool:
-    return bool(np.quantile(np.abs(np.log(gain)), 0.75) < 0.05)
+    return bool(np.nanquantile(np.abs(np.log(gain)), 0.75) < 0.05)
