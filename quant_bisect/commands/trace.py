@@ -141,7 +141,7 @@ def _missing(pair: Pair, measured: Mapping[Probe, Similarity]) -> list[str]:
     outputs = [block.tensor for block in missing if block.final]
     if not found or (outputs and len(outputs) == len(pair.outputs)):
         raise InputError(
-            f"{pair.reference.graph.path} and {pair.twin.path} have no output that can be compared: "
+            f"{pair.reference.graph.path} and {pair.twin.path} have no output to compare: "
             "they are empty, not floating-point, or differ in shape. Give the float model, then a "
             "file that was quantized from it, and data on which they have outputs."
         )
