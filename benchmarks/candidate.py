@@ -11,7 +11,7 @@ from quant_bisect.graph.reading import read
 from quant_bisect.graph.recipe import UNCHANGED
 from quant_bisect.graph.selectors import select
 from quant_bisect.runtime.evaluator import Evaluator
-from quant_bisect.runtime.reference import make_cases
+from quant_bisect.runtime.reference import Answers
 from quant_bisect.runtime.sessions import Runtime
 
 CANDIDATES = 10
@@ -44,7 +44,10 @@ def main():
         for n in range(1, CANDIDATES + 1)
     ]
     with Runtime() as runtime:
-        evaluator, cases = Evaluator(runtime, pair), list(make_cases(runtime, pair, feeds))
+        evaluator, cases = (
+            Evaluator(runtime, pair, pair.objective),
+            list(Answers(runtime, pair).cases(feeds)),
+        )
         ours = seconds(lambda: evaluator.losses(recipes, cases)) / CANDIDATES
     session = ort.InferenceSession(str(pair.twin.path))
     whole = seconds(lambda: [session.run(None, feed) for feed in feeds])

@@ -11,16 +11,20 @@ from quant_bisect.errors import InputError
 from quant_bisect.progress import Progress
 
 if TYPE_CHECKING:
+    from quant_bisect.analysis.diagnosis.findings import Cause
     from quant_bisect.analysis.verdict import Verdict
     from quant_bisect.commands.build import BuildResult, build
     from quant_bisect.commands.demo import DemoResult, demo
+    from quant_bisect.commands.diagnose import DiagnoseResult, diagnose
     from quant_bisect.commands.recalibrate import Interrupted, RecalibrateResult, recalibrate
     from quant_bisect.commands.trace import TraceResult, trace
 else:
     _HOMES = {
+        "analysis.diagnosis.findings": ("Cause",),
         "analysis.verdict": ("Verdict",),
         "commands.build": ("BuildResult", "build"),
         "commands.demo": ("DemoResult", "demo"),
+        "commands.diagnose": ("DiagnoseResult", "diagnose"),
         "commands.recalibrate": ("Interrupted", "RecalibrateResult", "recalibrate"),
         "commands.trace": ("TraceResult", "trace"),
     }
@@ -34,7 +38,9 @@ else:
 
 __all__ = [
     "BuildResult",
+    "Cause",
     "DemoResult",
+    "DiagnoseResult",
     "InputError",
     "Interrupted",
     "Progress",
@@ -43,6 +49,7 @@ __all__ = [
     "Verdict",
     "build",
     "demo",
+    "diagnose",
     "recalibrate",
     "trace",
 ]

@@ -12,7 +12,7 @@ from quant_bisect.graph.pair import pair_up
 from quant_bisect.graph.reading import read
 from quant_bisect.graph.recipe import UNCHANGED, SetEncoding
 from quant_bisect.runtime.evaluator import Evaluator
-from quant_bisect.runtime.reference import make_cases
+from quant_bisect.runtime.reference import Answers
 from quant_bisect.runtime.sessions import Runtime
 from tests import oracle
 from tests.test_blocks import TOPOLOGIES
@@ -47,8 +47,8 @@ def test_the_evaluator_agrees_with_the_saved_file(topology, style, quantized, tm
     files = quantized(TOPOLOGIES[topology][0](), samples=1, **STYLES[style])
     pair, rng = pair_up(read(files.model), read(files.twin)), np.random.default_rng(0)
     with Runtime() as runtime:
-        (case,) = make_cases(runtime, pair, files.feeds)
-        evaluator = Evaluator(runtime, pair)
+        (case,) = Answers(runtime, pair).cases(files.feeds)
+        evaluator = Evaluator(runtime, pair, pair.objective)
         for share in (0, 0.05, 0.05, 0.5):
             recipe = random_recipe(pair.twin, rng, share)
             write(pair.twin, recipe, tmp_path / "edited.onnx")
@@ -67,8 +67,11 @@ def test_a_trial_runs_from_its_first_edit(memory, runs, quantized, monkeypatch):
     pair = pair_up(read(files.model), read(files.twin))
     relu = [q for q in pair.twin.activations if q.name.startswith("relu")][-1]
     with Runtime() as runtime:
-        cases = list(make_cases(runtime, pair, files.feeds))
-        evaluator, recipe = Evaluator(runtime, pair, memory), UNCHANGED.switching_off([relu])
+        cases = list(Answers(runtime, pair).cases(files.feeds))
+        evaluator, recipe = (
+            Evaluator(runtime, pair, pair.objective, memory),
+            UNCHANGED.switching_off([relu]),
+        )
         first, ran, run = evaluator.losses([recipe], cases), [], Step.run
         monkeypatch.setattr(Step, "run", lambda step, live: ran.append(step) or run(step, live))
         assert evaluator.losses([recipe], cases) == first

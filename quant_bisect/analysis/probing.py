@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from quant_bisect.data import Feed
 from quant_bisect.graph.blocks import Block
 from quant_bisect.graph.pair import Pair, Probe
-from quant_bisect.graph.recipe import UNCHANGED
+from quant_bisect.graph.recipe import UNCHANGED, Recipe
 from quant_bisect.graph.segments import cut
 from quant_bisect.graph.selectors import Selection
 from quant_bisect.metrics import Array
@@ -40,9 +40,11 @@ def measure_probes(
     progress: Progress,
     *,
     per_channel: bool = False,
+    recipe: Recipe | None = None,
 ) -> tuple[dict[Probe, Similarity], int]:
     """The similarity at each probe, and the number of samples. Progress counts whole samples as
-    `len(pair.probes)` steps. A probe whose shape differs in the twin is left out."""
+    `len(pair.probes)` steps. A probe whose shape differs in the twin is left out. With a
+    `recipe`, the twin is edited and run literally."""
     by_block: defaultdict[Block, list[Probe]] = defaultdict(list)
     for probe in probes:
         by_block[probe.block].append(probe)
@@ -60,7 +62,7 @@ def measure_probes(
     segments = cut(graph, [end.tensor for end in pair.probes], ours)
     reference = Chain.of(runtime, graph, segments, pair.reference_recipe, literal=True)
     segments = cut(pair.twin, [end.twin for end in pair.probes], theirs)
-    twin = Chain.of(runtime, pair.twin, segments, UNCHANGED)
+    twin = Chain.of(runtime, pair.twin, segments, recipe or UNCHANGED, literal=bool(recipe))
 
     def compare_sample(numbered: tuple[int, Feed]) -> dict[Probe, Similarity]:
         sample, feed = numbered

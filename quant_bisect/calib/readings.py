@@ -23,7 +23,7 @@ from quant_bisect.graph.pair import Pair
 from quant_bisect.graph.recipe import Recipe
 from quant_bisect.graph.segments import cut
 from quant_bisect.metrics import Array
-from quant_bisect.metrics.tokens import MASK_FILL
+from quant_bisect.metrics.sampling import extremeness, finite_extremes, stratified
 from quant_bisect.runtime.chain import Chain, Live, Step
 from quant_bisect.runtime.sessions import Runtime
 
@@ -76,7 +76,7 @@ def read_groups(
 
     Only one boundary for each sample is held, and the pass stops after the last group.
     """
-    twin, flow = pair.twin, Flow(pair.twin)
+    twin, flow = pair.twin, pair.twin_flow
     stage_of = {n: i for i, nodes in enumerate(pair.twin_operators.values()) for n in nodes}
     last = len(pair.probes) - 1
     stages: list[list[tuple[Group, _Site]]] = [[] for _ in pair.probes]
@@ -164,7 +164,7 @@ def _advance(
 
 def _sample(site: _Site, values: Live, count: int, rng: np.random.Generator) -> tuple[Rows, Bounds]:
     operands = [values[name] for name in _names(site)]
-    own, extremes = values[site.tensor], _extremes(values[site.tensor])
+    own, extremes = values[site.tensor], Bounds(*finite_extremes(values[site.tensor]))
     op = site.node.op if site.node else "Identity"
     aligned = range(len(operands) if op in ops.ELEMENTWISE else 1)
     lead = max((operands[place] for place in aligned), key=lambda x: (x.size, x is own))
@@ -177,7 +177,7 @@ def _sample(site: _Site, values: Live, count: int, rng: np.random.Generator) -> 
     length = lead.shape[axis]
     tokens_in_row = lead.size // length // lead.shape[site.axis if site.axis < lead.ndim else -1]
     count = max(FEWEST_PICKS, count // max(1, width * math.isqrt(tokens_in_row)))
-    picks, weight = _stratified(_extremeness(lead, axis), width, count, rng)
+    picks, weight = stratified(extremeness(lead, axis), width, count, rng)
     for place in aligned:
         if operands[place].ndim >= -axis and operands[place].shape[axis] == length:
             operands[place] = operands[place].take(picks, axis)
@@ -189,42 +189,6 @@ def _band_width(conv: Node, kernel: Array) -> int:
     reach = (kernel.shape[2] - 1) * conv.attribute("dilations", [1])[0] + 1
     stride = conv.attribute("strides", [1])[0]
     return int(math.ceil(reach / stride) * stride)
-
-
-def _extremeness(tensor: Array, axis: int) -> Array:
-    """How near each row comes to either end of the tensor's range."""
-    others = tuple(a for a in range(tensor.ndim) if a != axis % tensor.ndim)
-    ends = [tensor.max(axis=others).astype(float), -tensor.min(axis=others).astype(float)]
-    with np.errstate(all="ignore"):
-        return np.asarray(np.fmax(*((end - end.min()) / np.ptp(end) for end in ends)))
-
-
-def _stratified(
-    extremeness: Array, width: int, count: int, rng: np.random.Generator
-) -> tuple[Array, Array]:
-    """`count` bands of rows, and how many each stands for.
-
-    Bands are ranked and put in strata that grow geometrically, and one is drawn from each.
-    """
-    length, bands = len(extremeness), len(extremeness) // width
-    if bands <= count:
-        return np.arange(length), np.ones(length)
-    ranked = np.argsort(-extremeness[: bands * width].reshape(bands, width).max(axis=1))
-    edges = (
-        np.arange(count + 1)
-        + np.rint(np.geomspace(1, bands - count + 1, count + 1)).astype(int)
-        - 1
-    )
-    chosen = ranked[rng.integers(edges[:-1], edges[1:])]
-    return (chosen[:, None] * width + np.arange(width)).ravel(), np.diff(edges).repeat(width)
-
-
-def _extremes(values: Array) -> Bounds:
-    """Without NaN, infinity and mask fills, which no grid should try to hold."""
-    low, high = float(values.min(initial=0)), float(values.max(initial=0))
-    if low > -MASK_FILL and high < MASK_FILL:
-        return Bounds(low, high)
-    return _extremes(values[np.abs(values.astype(np.float64)) < MASK_FILL])
 
 
 def _reading(site: _Site, sampled: Sequence[tuple[Rows, Bounds]]) -> Reading:

@@ -2,11 +2,9 @@
 
 import hashlib
 import math
-import tempfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
-from itertools import count
 from pathlib import Path
 
 from quant_bisect.analysis.verdict import is_healthy
@@ -19,42 +17,34 @@ from quant_bisect.commands.subject import (
     find_samples,
     open_pair,
 )
+from quant_bisect.commands.trials import Score, check_as_files, draw_cases
 from quant_bisect.data import Feed
 from quant_bisect.data.sources import Data, open_samples
-from quant_bisect.data.split import Split, fingerprint, split
+from quant_bisect.data.split import fingerprint, split
 from quant_bisect.errors import InputError, listing, one_of
-from quant_bisect.files import StrPath, check_output, sha256
+from quant_bisect.files import StrPath, sha256
 from quant_bisect.graph.encoding import Bounds
 from quant_bisect.graph.groups import Group, find_groups
-from quant_bisect.graph.lowering import write
 from quant_bisect.graph.model import Graph
 from quant_bisect.graph.pair import Pair, pair_up
 from quant_bisect.graph.reading import read
 from quant_bisect.graph.recipe import UNCHANGED, Recipe
 from quant_bisect.graph.selectors import ALL, select
-from quant_bisect.graph.storage import weights_file
-from quant_bisect.metrics.tokens import as_tokens
 from quant_bisect.progress import SILENT, Progress
 from quant_bisect.runtime.evaluator import DEFAULT_MEMORY, Evaluator
-from quant_bisect.runtime.reference import Accuracy, Case, make_cases, measure_files
+from quant_bisect.runtime.reference import Answers
 from quant_bisect.runtime.sessions import Runtime
 from quant_bisect.targets import Target, tensorrt_rules
 
-TRIAL_TOKENS = 1024
-"""A candidate is scored on enough samples to give this many output tokens, from 2 to 16."""
 HARMLESS_LOSS = 0.005
 
 
 @dataclass(frozen=True)
-class Stage:
-    """The model after a step, on the held-out samples. Of several outputs, the worst."""
+class Stage(Score):
+    """The model after a step."""
 
     step: Step
     kept: bool
-    cosine: float
-    sqnr_db: float
-    norm_ratio: float
-    top1: float | None
     validation_loss: float
 
 
@@ -132,22 +122,27 @@ def recalibrate(
         raise InputError(f"Scales can only be fitted to real samples. Run: {command}")
     extra = None if eval_data is None else open_samples(eval_data, reference.inputs)
     subject = Subject.of(reference, twin, source, outputs)
-    path = _default_output(subject) if output is None else Path(output)
-    for written in (path, weights_file(path)):
-        check_output(written, [*subject.files, *(extra.files if extra else ())])
+    path = subject.free_name("recal") if output is None else Path(output)
+    subject.check_output(path, *(extra.files if extra else ()))
 
     notices = [WEIGHTS_UNSEEN.format(reference.path)] if twin is reference else []
     parts = split(source, seed, report=extra is None)
     with Runtime(threads) as runtime:
         progress.stage("Running the float model")
-        batch, fit, choose = _cases(runtime, pair, parts)
+        answers = Answers(runtime, pair)
+        batch, fit = draw_cases(answers, parts.fit, least=2, batches=4)
+        choose = (
+            fit if parts.choose is parts.fit else list(answers.cases(parts.choose[: 3 * batch]))
+        )
+        objective = pair.objective.scaled_to([case.reference for case in fit])
+        del answers  # Frees the float weights for the search.
         used = sorted({fingerprint(case.feed) for case in (*fit, *choose)})
         settings = (layers, target, seed, tuple(outputs), len(fit), used)
         journal = Journal(Path(workdir) / f"search-{_digest(reference, twin, settings)}.json")
         if journal.entries:
             progress.notice("Resuming the search that was interrupted.")
         esc = Esc(
-            Evaluator(runtime, pair, memory),
+            Evaluator(runtime, pair, objective, memory),
             fit,
             choose,
             batch=batch,
@@ -173,10 +168,17 @@ def recalibrate(
         )
         if extra:
             report = _unseen(extra, pair, set(used))
-        accuracies, held_out = _save_and_measure(runtime, pair, esc, path, report, progress)
+        recipes, best = [p.recipe for p in esc.proposals], esc.proposals.index(esc.best)
+        cases = Answers(runtime, pair).cases(report)
+        accuracies, held_out = check_as_files(
+            runtime, pair, objective, recipes, cases, progress, (best, path)
+        )
 
-    stages = _stages(esc, accuracies)
-    healthy = is_healthy(accuracies[esc.proposals.index(esc.best)].outputs)
+    stages = tuple(
+        Stage(**vars(Score.of(accuracy)), step=p.step, kept=p.kept, validation_loss=p.loss)
+        for p, accuracy in zip(esc.proposals, accuracies, strict=True)
+    )
+    healthy = is_healthy(accuracies[best].outputs)
     result = RecalibrateResult(
         subject=subject,
         output=path,
@@ -229,25 +231,6 @@ def _conversion(twin: Graph, target: Target) -> Recipe:
     return tensorrt_rules.conversion(twin)
 
 
-def _default_output(subject: Subject) -> Path:
-    """`model.recal.onnx`, or the next number if that is what is being recalibrated."""
-    names = (subject.model.with_suffix(f".recal{n if n > 1 else ''}.onnx") for n in count(1))
-    return next(path for path in names if path.resolve() not in subject.files)
-
-
-def _cases(runtime: Runtime, pair: Pair, parts: Split) -> tuple[int, list[Case], list[Case]]:
-    """How many samples score a candidate, and the bounded subsets that fit and that choose."""
-    shared = parts.choose is parts.fit
-    first = list(make_cases(runtime, pair, parts.fit[:8]))
-    layout, outputs = pair.finals[0].layout, first[0].reference.outputs
-    tokens = math.prod(as_tokens(outputs[0], layout.axis).shape[:-1])
-    batch = min(max(2, TRIAL_TOKENS // max(tokens, 1)), 16)
-    more, choose = parts.fit[8 : 4 * batch], [] if shared else parts.choose[: 3 * batch]
-    rest = list(make_cases(runtime, pair, [*more, *choose]))
-    fit = first + rest[: len(more)]
-    return batch, fit, fit if shared else rest[len(more) :]
-
-
 def _digest(reference: Graph, twin: Graph, settings: object) -> str:
     files = [sha256(file) for file in dict.fromkeys(reference.storage.files + twin.storage.files)]
     return hashlib.sha256(repr((version("qbisect"), files, settings)).encode()).hexdigest()[:16]
@@ -281,37 +264,6 @@ def _unseen(feeds: Iterable[Feed], pair: Pair, used: set[str]) -> Iterable[Feed]
         raise InputError("Every sample of --eval-data was fitted on. Give it other samples.")
 
 
-def _save_and_measure(
-    runtime: Runtime, pair: Pair, esc: Esc, path: Path, feeds: Iterable[Feed], progress: Progress
-) -> tuple[list[Accuracy], int]:
-    """Every proposal is measured as a file. The best takes its name only once that has worked."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".qbisect-") as folder:
-        files = [Path(folder, proposal.step.value, path.name) for proposal in esc.proposals]
-        for proposal, file in zip(esc.proposals, files, strict=True):
-            write(pair.twin, proposal.recipe, file)
-        measured = measure_files(runtime, pair, files, make_cases(runtime, pair, feeds), progress)
-        best = files[esc.proposals.index(esc.best)]
-        for file in sorted(best.parent.iterdir(), reverse=True):
-            file.replace(path.with_name(file.name))
-    return measured
-
-
-def _stages(esc: Esc, accuracies: Sequence[Accuracy]) -> tuple[Stage, ...]:
-    return tuple(
-        Stage(
-            step=proposal.step,
-            kept=proposal.kept,
-            cosine=accuracy.worst.cosine,
-            sqnr_db=accuracy.worst.sqnr_db,
-            norm_ratio=accuracy.worst.norm_ratio,
-            top1=accuracy.worst.top1,
-            validation_loss=proposal.loss,
-        )
-        for proposal, accuracy in zip(esc.proposals, accuracies, strict=True)
-    )
-
-
 def _changes(pair: Pair, recipe: Recipe) -> tuple[Change, ...]:
     moves = []
     for quantizer in pair.twin.activations:
@@ -322,7 +274,7 @@ def _changes(pair: Pair, recipe: Recipe) -> tuple[Change, ...]:
                 if old.valid
                 else math.inf
             )
-            name = pair.float_names.get(quantizer.tensor, quantizer.tensor)
+            name = pair.float_name(quantizer)
             moves.append((size, Change(name, old.bounds, new.bounds)))
     return tuple(change for _, change in sorted(moves, key=lambda move: -move[0]))
 

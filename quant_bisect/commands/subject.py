@@ -4,14 +4,16 @@ import hashlib
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 
 from quant_bisect.commands import WORKDIR
 from quant_bisect.data.sources import Data, Samples, data_beside, open_samples
 from quant_bisect.errors import InputError
-from quant_bisect.files import StrPath
+from quant_bisect.files import StrPath, check_output
 from quant_bisect.graph.model import Graph
 from quant_bisect.graph.reading import read
+from quant_bisect.graph.storage import weights_file
 from quant_bisect.targets.tensorrt_rules import violations
 
 WEIGHTS_UNSEEN = (
@@ -48,6 +50,15 @@ class Subject:
         if self.outputs:
             words += ["--outputs", ",".join(self.outputs)]
         return shlex.join([*words, *options])
+
+    def free_name(self, word: str) -> Path:
+        """`model.word.onnx`, or with the next number if that is an input."""
+        names = (self.model.with_suffix(f".{word}{n if n > 1 else ''}.onnx") for n in count(1))
+        return next(path for path in names if path.resolve() not in self.files)
+
+    def check_output(self, model: Path, *other_inputs: Path) -> None:
+        for path in (model, weights_file(model)):
+            check_output(path, [*self.files, *other_inputs])
 
     def towards_engine(self, quantized: Graph) -> str:
         """The command that builds this file, or that first makes it fit for TensorRT."""

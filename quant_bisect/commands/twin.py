@@ -53,9 +53,9 @@ def make_twin(
             )
         write(graph, recipe, path)
     traced = (
-        "The same sample is traced, so the figures are in-sample"
+        "The same sample is used again, so the figures are in-sample"
         if parts.in_sample
-        else ("The other samples are traced")
+        else ("The figures are from the others")
     )
     notice = (
         f"{reference.path} has no quantized twin, so qbisect made one: int8 on every tensor, "

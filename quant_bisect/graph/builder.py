@@ -1,6 +1,6 @@
 """Build small float models in code, with seeded random weights."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -55,9 +55,15 @@ class Builder:
         )
 
     def attention(
-        self, x: Tensor, width: int, heads: int = 2, *, mask: Tensor = None, memory: Tensor = None
+        self,
+        x: Tensor,
+        width: int,
+        heads: int = 2,
+        *,
+        mask: Callable[[Tensor], Tensor] | None = None,
+        memory: Tensor = None,
     ) -> Tensor:
-        """`mask` is added to the scores. Keys and values come from `memory`, if there is one."""
+        """`mask` is applied to the scores. Keys and values come from `memory`, if there is one."""
 
         def project(source: Tensor, order: list[int]) -> Tensor:
             split = np.array([0, 0, heads, width // heads])
@@ -70,7 +76,7 @@ class Builder:
         memory = x if memory is None else memory
         scores = self.op("MatMul", project(x, [0, 2, 1, 3]), project(memory, [0, 2, 3, 1]))
         scores = self.op("Mul", scores, np.float32((width // heads) ** -0.5))
-        scores = scores if mask is None else self.op("Add", scores, mask)
+        scores = scores if mask is None else mask(scores)
         mixed = self.op(
             "MatMul", self.op("Softmax", scores, axis=-1), project(memory, [0, 2, 1, 3])
         )
@@ -84,6 +90,6 @@ class Builder:
         for name, tensor in outputs.items():
             tensor.name, tensor.dtype = name, np.float32
         self._graph.outputs = list(outputs.values())
-        model: onnx.ModelProto = gs.export_onnx(self._graph)
+        model: onnx.ModelProto = gs.export_onnx(self._graph.cleanup())
         model.ir_version = onnx.helper.find_min_ir_version_for(model.opset_import)
         return onnx.shape_inference.infer_shapes(model, data_prop=True)

@@ -80,6 +80,15 @@ class Quantizer:
         return tuple(node.output for node in self.nodes if node.op == ops.DEQUANTIZE)
 
 
+@dataclass(frozen=True)
+class Original:
+    """A stored weight's tensor in the float model."""
+
+    name: str
+    values: Callable[[], Array | None]
+    """As the twin would hold them unrounded, or None if it was not quantized from them."""
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
     """A model that is never modified. Edits are kept in a recipe and applied when writing."""
@@ -91,8 +100,7 @@ class Graph:
     quantizers: Mapping[str, Quantizer] = field(default_factory=dict, repr=False)
     absorbed: Mapping[str, Bounds] = field(default_factory=dict, repr=False)
     """The Relu or Clip that a quantizer's saturation stands in for."""
-    originals: Mapping[str, Callable[[], Array | None]] = field(default_factory=dict, repr=False)
-    """The float model's values of stored weights."""
+    originals: Mapping[str, Original] = field(default_factory=dict, repr=False)
 
     @property
     def path(self) -> Path:
@@ -228,7 +236,9 @@ class Graph:
         assert stored is not None
         if not quantizer.stored:
             return stored
-        original = self.originals[quantizer.name]() if quantizer.name in self.originals else None
+        original = (
+            self.originals[quantizer.name].values() if quantizer.name in self.originals else None
+        )
         return quantizer.encoding.dequantize(stored) if original is None else original
 
     def _input(self, value: onnx.ValueInfoProto) -> Input:

@@ -1,17 +1,20 @@
 """What a quantized graph has lost and its float model still knows: clamps and unrounded weights."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
 from quant_bisect.graph import ops
-from quant_bisect.graph.encoding import Bounds
+from quant_bisect.graph.encoding import Bounds, Encoding
 from quant_bisect.graph.flow import Flow
 from quant_bisect.graph.matching import Matching
-from quant_bisect.graph.model import Graph, Node, Quantizer
+from quant_bisect.graph.model import Graph, Node, Original, Quantizer
 from quant_bisect.metrics import Array
+
+_REFOLD_ROUNDS = 4
 
 
 def missing_clamps(reference: Flow, twin: Flow, matching: Matching) -> dict[Node, Bounds]:
@@ -41,8 +44,11 @@ def informed(
         clip = clip_on.get(quantizer.tensor)
         if clip and quantizer.encoding.enforces(clip):
             absorbed[quantizer.name] = clip
-    originals: dict[str, Callable[[], Array | None]] = {
-        quantizer.name: partial(_original, reference.graph, name, graph, quantizer)
+    originals = {
+        quantizer.name: Original(
+            reference.graph.source(name),
+            partial(_original, reference.graph, name, graph, quantizer),
+        )
         for name, quantizer in _constants(reference, graph, matching)
     }
     return replace(graph, absorbed=absorbed, originals=originals)
@@ -79,18 +85,36 @@ def _constants(reference: Flow, twin: Graph, matching: Matching) -> Iterator[tup
 
 
 def _original(reference: Graph, name: str, twin: Graph, quantizer: Quantizer) -> Array | None:
-    """The float values, if rounding them gives the stored codes back."""
+    """The float values, if rounding them gives the stored codes back. The twin may hold them
+    transposed, or with a BatchNorm or a smoothing folded in."""
     values, codes = reference.constant(name), twin.constant(quantizer.nodes[0].inputs[0])
     if values is None or codes is None or values.size != codes.size:
         return None
     encoding = quantizer.encoding
-    for option in (values, values.T):
-        option = option.reshape(codes.shape).astype(encoding.scale.dtype)
-        if not encoding.valid:
-            return option
-        slack = 1 + 1e-5 * np.abs(codes.astype(np.float32))
-        if (
-            np.abs(encoding.quantize(option).astype(np.float32) - codes.astype(np.float32)) <= slack
-        ).all():
-            return option
-    return None
+    layouts = [x for x in (values, values.T) if x.shape == codes.shape] or [values]
+    options = [x.reshape(codes.shape).astype(encoding.scale.dtype, copy=False) for x in layouts]
+    refolded = (_refolded(x, encoding.dequantize(codes)) for x in options if x.ndim > 1)
+    return next((x for x in chain(options, refolded) if _rounds_to(encoding, x, codes)), None)
+
+
+def _rounds_to(encoding: Encoding, values: Array, codes: Array) -> bool:
+    """To within a step, which learned rounding may take. A code with no valid scale, or that
+    overflowed int32, says nothing."""
+    scale = encoding.spread(codes.shape)[0]
+    with np.errstate(all="ignore"):
+        stored, expected = codes.astype(np.float32), encoding.quantize(values).astype(np.float32)
+    near = np.abs(expected - stored) <= 1 + 1e-5 * np.abs(stored)
+    return bool(
+        near.all() or (near | ~(np.isfinite(scale) & (scale > 0)) | (np.abs(expected) > 2e9)).all()
+    )
+
+
+def _refolded(values: Array, rounded: Array) -> Array:
+    """The values with the gains along their first two axes that best explain the rounded ones."""
+    fitted, target = (x.reshape(*x.shape[:2], -1) for x in (values, rounded))
+    with np.errstate(all="ignore"):
+        for kept in "ab" * _REFOLD_ROUNDS:
+            dot, energy = (np.einsum(f"abk,abk->{kept}", fitted, x) for x in (target, fitted))
+            gain = np.where((dot != 0) & (energy > 0), dot / energy, 1)
+            fitted = fitted * (gain[:, None, None] if kept == "a" else gain[:, None])
+    return fitted.reshape(values.shape)

@@ -15,7 +15,7 @@ from quant_bisect.graph.encoding import Bounds
 from quant_bisect.graph.equalization import channel_gains
 from quant_bisect.graph.flow import Flow
 from quant_bisect.graph.matching import Matching, match
-from quant_bisect.graph.model import Graph, Node
+from quant_bisect.graph.model import Graph, Node, Quantizer
 from quant_bisect.graph.originals import informed, missing_clamps
 from quant_bisect.graph.recipe import UNCHANGED, Recipe
 from quant_bisect.graph.segments import partition
@@ -104,6 +104,26 @@ class Pair:
         """The float model's name for each matched tensor of the twin; after an absorbed Relu."""
         return {theirs.name: ours for ours, theirs in self.counterparts.items()}
 
+    @cached_property
+    def twin_flow(self) -> Flow:
+        return Flow(self.twin)
+
+    @cached_property
+    def block_of(self) -> dict[str, Block]:
+        """The block that makes each tensor of the twin, or else the first that reads it."""
+        parts = self.twin_operators.items()
+        read = {
+            self.twin.source(n): b for b, nodes in reversed(parts) for x in nodes for n in x.reads
+        }
+        return read | {name: block for block, nodes in parts for x in nodes for name in x.outputs}
+
+    def float_name(self, quantizer: Quantizer) -> str:
+        """The float model's name for what a quantizer rounds, where it has one."""
+        original = self.twin.originals.get(quantizer.name)
+        return (
+            original.name if original else self.float_names.get(quantizer.tensor, quantizer.tensor)
+        )
+
     def probe(self, block: Block, tensor: str, label: str) -> Probe | None:
         final = block.final and label == block.label
         twin = Counterpart(self.outputs[tensor]) if final else self.counterparts.get(tensor)
@@ -123,8 +143,11 @@ class Pair:
         }
 
 
-def pair_up(reference: Graph, twin: Graph, outputs: Sequence[str] = ()) -> Pair:
-    """Match two graphs, or one quantized graph with itself. Unrelated graphs are refused."""
+def pair_up(
+    reference: Graph, twin: Graph, outputs: Sequence[str] = (), *, any_weights: bool = False
+) -> Pair:
+    """Match two graphs, or one quantized graph with itself. Unrelated graphs are refused, and
+    unless `any_weights`, so is the same graph with unrelated weights."""
     inputs = _line_up(
         reference, twin, "inputs", *([s.name for s in g.inputs] for g in (reference, twin))
     )
@@ -150,7 +173,7 @@ def pair_up(reference: Graph, twin: Graph, outputs: Sequence[str] = ()) -> Pair:
     layers = max(len(flow.weights), len(twin_flow.weights))
     if 2 * len(matching.layers) < layers:
         raise _unrelated(reference, twin, f"only {len(matching.layers)} of {layers} layers match")
-    if matching.likeness < STRANGERS:
+    if matching.likeness < STRANGERS and not any_weights:
         raise _unrelated(reference, twin, "their layers have the same sizes but other weights")
     clamps = missing_clamps(flow, twin_flow, matching)
     twin = informed(flow, twin_flow, matching, clamps)

@@ -1,13 +1,14 @@
 """A model's outputs to one number, lower being better."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from quant_bisect.metrics import Array
 from quant_bisect.metrics.similarity import Similarity, flipped_decisions
-from quant_bisect.metrics.tokens import as_tokens, compare, unpadded
+from quant_bisect.metrics.slices import small_slice
+from quant_bisect.metrics.tokens import as_tokens, compare, inner, unpadded
 
 WORST_LOSS = 2.0
 
@@ -18,6 +19,8 @@ class Layout:
 
     axis: int = -1
     logits: bool = False
+    floor: float = 0.0
+    """The usual energy of a row of logits. Rows near zero would otherwise rule the loss."""
 
     def similarity(
         self,
@@ -36,18 +39,23 @@ class Layout:
         return Similarity.of(tokens, sample, flipped)
 
     def loss(self, reference: Array, actual: Array, keys: Array | None) -> float:
-        """The mean token distance. Logits are also judged as probabilities, where an offset that
-        all classes share cannot hide a changed decision."""
+        """The largest distance: by token, as a whole, or in a slice of small values.
+
+        Logits are also judged as probabilities, where an offset that all classes share cannot
+        hide a changed decision.
+        """
         if reference.shape != actual.shape:
             return WORST_LOSS
         if not reference.size:
             return 0.0
-        views = [(as_tokens(reference, self.axis), as_tokens(actual, self.axis))]
+        a, b = as_tokens(reference, self.axis), as_tokens(actual, self.axis)
+        tokens = compare(a, b, keys=keys)
+        loss = max(tokens.distance(self.floor), tokens.pooled().distance(self.floor))
+        if part := small_slice(reference):
+            return max(loss, compare(part.of(reference), part.of(actual)).pooled().distance())
         if self.logits:
-            views.append((_softmax(views[0][0]), _softmax(views[0][1])))
-        compared = [compare(a, b, keys=keys) for a, b in views]
-        distances = np.concatenate([tokens.distance[tokens.counted] for tokens in compared])
-        return float(distances.mean()) if distances.size else 0.0
+            return (loss + compare(_softmax(a), _softmax(b), keys=keys).distance()) / 2
+        return loss
 
 
 @dataclass(frozen=True)
@@ -63,6 +71,15 @@ class Objective:
     """Agreement with the float model, each scored output weighing the same."""
 
     layouts: Sequence[Layout]
+
+    def scaled_to(self, references: Sequence[Reference]) -> "Objective":
+        def scaled(place: int, layout: Layout) -> Layout:
+            rows = [as_tokens(reference.outputs[place], layout.axis) for reference in references]
+            energies = np.concatenate([inner(row, row).ravel() for row in rows])
+            usable = layout.logits and energies.size and np.isfinite(energies).all()
+            return replace(layout, floor=float(np.median(energies))) if usable else layout
+
+        return Objective([scaled(place, layout) for place, layout in enumerate(self.layouts)])
 
     def loss(self, reference: Reference, outputs: Sequence[Array]) -> float:
         scored = zip(self.layouts, reference.outputs, outputs, strict=True)

@@ -27,12 +27,19 @@ class Tokens:
             cosine = self.dot / np.sqrt(self.signal * self.energy)
         return np.where(self.noise == 0, 1.0, np.where(np.isfinite(cosine), cosine, 0).clip(-1, 1))
 
-    @property
-    def distance(self) -> Array:
-        """|a - b|² / (|a|² + |b|²): 1 - cosine when the norms agree, and otherwise more."""
+    def distance(self, floor: float = 0.0) -> float:
+        """The mean of |a - b|² / (|a|² + |b|²), which is 1 - cosine when the norms agree and
+        otherwise more. No denominator is taken to be under `floor`."""
         with np.errstate(all="ignore"):
-            distance = self.noise / (self.signal + self.energy)
-        return np.where(self.noise == 0, 0.0, np.where(np.isfinite(distance), distance, 2.0))
+            distance = self.noise / np.maximum(self.signal + self.energy, floor)
+        distance = np.where(self.noise == 0, 0.0, np.where(np.isfinite(distance), distance, 2.0))
+        return float(distance[self.counted].mean()) if self.counted.any() else 0.0
+
+    def pooled(self) -> "Tokens":
+        """All the counted tokens as one."""
+        parts = (self.signal, self.energy, self.noise, self.dot)
+        signal, energy, noise, dot = (part[self.counted].sum(keepdims=True) for part in parts)
+        return Tokens(signal, energy, noise, dot, np.ones(1, dtype=bool))
 
 
 def inner(a: Array, b: Array) -> Array:

@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from quant_bisect.commands.build import BuildResult
+from quant_bisect.commands.diagnose import DiagnoseResult
 from quant_bisect.commands.recalibrate import RecalibrateResult
 from quant_bisect.commands.trace import TraceResult
 from quant_bisect.files import sha256
 from quant_bisect.runtime.sessions import runtime_version
 
 FORMAT = 1
-Result = TraceResult | RecalibrateResult | BuildResult
+Result = TraceResult | DiagnoseResult | RecalibrateResult | BuildResult
 
 
 def to_document(command: str, result: Result) -> dict[str, Any]:
@@ -44,7 +45,7 @@ def to_document(command: str, result: Result) -> dict[str, Any]:
 def _models(result: Result) -> Iterable[Path]:
     if isinstance(result, BuildResult):
         return result.model, result.engine.path
-    written = [result.output] if isinstance(result, RecalibrateResult) else []
+    written = filter(None, [getattr(result, "output", None)])
     return [result.subject.model, result.subject.quantized, *written]
 
 

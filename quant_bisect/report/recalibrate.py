@@ -5,7 +5,7 @@ from rich.table import Table
 from rich.text import Text
 
 from quant_bisect.calib.esc import Step
-from quant_bisect.commands.recalibrate import RecalibrateResult
+from quant_bisect.commands.recalibrate import RecalibrateResult, Stage
 from quant_bisect.graph.encoding import Bounds
 from quant_bisect.report import terminal
 from quant_bisect.report.terminal import count, plain
@@ -37,20 +37,16 @@ def show_recalibration(console: Console, result: RecalibrateResult) -> None:
 
 
 def _stages(console: Console, result: RecalibrateResult) -> Table:
-    logits = any(stage.top1 is not None for stage in result.stages)
-    table = terminal.table("", "cosine", "", "SQNR", "norm", "top-1" if logits else "", "")
-    for stage in result.stages:
-        table.add_row(
-            _TITLES[stage.step],
-            *terminal.cosine_cells(console, stage.cosine, min(20, max(4, console.width - 62))),
-            terminal.decibels(stage.sqnr_db),
-            terminal.ratio(stage.norm_ratio),
-            terminal.percent(stage.top1),
+    def remark(stage: Stage) -> Text:
+        return (
             Text("saved", "bold")
             if stage is result.saved
-            else Text("" if stage.kept else "not kept", "dim"),
+            else Text("" if stage.kept else "not kept", "dim")
         )
-    return table
+
+    return terminal.score_table(
+        console, "", [(_TITLES[s.step], s, remark(s)) for s in result.stages]
+    )
 
 
 def _changes(result: RecalibrateResult) -> Table:

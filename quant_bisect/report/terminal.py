@@ -1,12 +1,15 @@
 """What all terminal output shares. Names from models and files are always plain text."""
 
 import math
+from collections.abc import Sequence
 from typing import IO
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from quant_bisect.commands.trials import Score
 
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 
@@ -60,6 +63,17 @@ def ratio(value: float) -> Text:
 
 def percent(share: float | None) -> str:
     return "" if share is None else f"{share:.1%}"
+
+
+def score_table(console: Console, title: str, rows: Sequence[tuple[str, Score, Text]]) -> Table:
+    """A row for each model: its name, its score and a remark."""
+    logits = any(score.top1 is not None for _, score, _ in rows)
+    grid = table(title, "cosine", "", "SQNR", "norm", "top-1" if logits else "", "")
+    for name, score, remark in rows:
+        cells = cosine_cells(console, score.cosine, min(20, max(4, console.width - 64)))
+        figures = decibels(score.sqnr_db), ratio(score.norm_ratio), percent(score.top1)
+        grid.add_row(name, *cells, *figures, remark)
+    return grid
 
 
 def show_notice(console: Console, text: str) -> None:

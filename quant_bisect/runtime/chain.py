@@ -79,6 +79,7 @@ class Chain:
         *,
         literal: bool = False,
     ) -> Chain:
+        literal = literal and graph.quantized
         return cls([Step(runtime, graph, s, _touching(recipe, s), literal) for s in segments])
 
     def edited(self, recipe: Recipe) -> Chain:

@@ -10,6 +10,7 @@ from quant_bisect.graph.pair import Pair
 from quant_bisect.graph.recipe import UNCHANGED, Recipe
 from quant_bisect.graph.segments import cut
 from quant_bisect.metrics import Array
+from quant_bisect.metrics.objective import Objective
 from quant_bisect.runtime.chain import Chain, Live
 from quant_bisect.runtime.reference import Case
 from quant_bisect.runtime.sessions import Runtime
@@ -24,12 +25,20 @@ class Evaluator:
     of them, from the base's activations. Those are cached, up to `memory` bytes.
     """
 
-    def __init__(self, runtime: Runtime, pair: Pair, memory: int = DEFAULT_MEMORY) -> None:
-        self.runtime, self.pair = runtime, pair
+    def __init__(
+        self,
+        runtime: Runtime,
+        pair: Pair,
+        objective: Objective,
+        memory: int = DEFAULT_MEMORY,
+        *,
+        literal: bool = False,
+    ) -> None:
+        self.runtime, self.pair, self.objective = runtime, pair, objective
         self._outputs = [probe.twin for probe in pair.finals]
         ends = [probe.twin for probe in pair.probes if not probe.block.final] + self._outputs[:1]
         segments = cut(pair.twin, ends, [()] * (len(ends) - 1) + [self._outputs])
-        self._base = Chain.of(runtime, pair.twin, segments, UNCHANGED)
+        self._base = Chain.of(runtime, pair.twin, segments, UNCHANGED, literal=literal)
         self._boundaries = _Boundaries(memory)
 
     def rebase(self, recipe: Recipe) -> None:
@@ -57,7 +66,7 @@ class Evaluator:
             chain = shared.get(row) or self._base.edited(recipes[row])
             for column in columns:
                 outputs = self._run(chain, cases[column])
-                found[row, column] = self.pair.objective.loss(cases[column].reference, outputs)
+                found[row, column] = self.objective.loss(cases[column].reference, outputs)
 
         list(self.runtime.map(score, jobs))
         return found

@@ -11,7 +11,7 @@ from quant_bisect.errors import InputError
 from quant_bisect.graph.pair import Pair
 from quant_bisect.graph.segments import cut
 from quant_bisect.metrics import Array
-from quant_bisect.metrics.objective import Reference
+from quant_bisect.metrics.objective import Objective, Reference
 from quant_bisect.metrics.similarity import Similarity
 from quant_bisect.metrics.tokens import attended_keys
 from quant_bisect.progress import Progress
@@ -39,25 +39,32 @@ class Accuracy:
         return min(self.outputs, key=lambda similarity: similarity.cosine)
 
 
-def make_cases(runtime: Runtime, pair: Pair, feeds: Iterable[Feed]) -> Iterator[Case]:
-    """One pass of the float model for each sample. Its weights are freed when the stream ends."""
-    if not pair.finals:
-        raise InputError(
-            f"{pair.reference.graph.path} has no floating-point output to score. "
-            "Export it with its logits or features as an output."
+class Answers:
+    """The float model, loaded for as long as this object lives."""
+
+    def __init__(self, runtime: Runtime, pair: Pair) -> None:
+        if not pair.finals:
+            raise InputError(
+                f"{pair.reference.graph.path} has no floating-point output to score. "
+                "Export it with its logits or features as an output."
+            )
+        self._runtime, self.pair = runtime, pair
+        self._names, self._scores = (
+            [probe.tensor for probe in pair.finals],
+            pair.reference.masked_scores,
         )
-    graph, scores = pair.reference.graph, pair.reference.masked_scores
-    names = [probe.tensor for probe in pair.finals]
-    segments = cut(graph, names[:1], [[*names, *filter(None, [scores])]])
-    chain = Chain.of(runtime, graph, segments, pair.reference_recipe, literal=True)
+        graph, wanted = pair.reference.graph, [*self._names, *filter(None, [self._scores])]
+        segments = cut(graph, self._names[:1], [wanted])
+        self._chain = Chain.of(runtime, graph, segments, pair.reference_recipe, literal=True)
 
-    def answer(feed: Feed) -> Case:
-        live = chain.run(feed)
-        outputs = [check_reference(pair, name, live[name]) for name in names]
-        keys = attended_keys(live[scores]) if scores else None
-        return Case(pair.for_twin(feed), Reference(outputs, keys))
+    def cases(self, feeds: Iterable[Feed]) -> Iterator[Case]:
+        return self._runtime.map(self.case, feeds)
 
-    return runtime.map(answer, feeds)
+    def case(self, feed: Feed) -> Case:
+        live = self._chain.run(feed)
+        outputs = [check_reference(self.pair, name, live[name]) for name in self._names]
+        keys = attended_keys(live[self._scores]) if self._scores else None
+        return Case(self.pair.for_twin(feed), Reference(outputs, keys))
 
 
 def check_reference(pair: Pair, name: str, value: Array) -> Array:
@@ -70,7 +77,12 @@ def check_reference(pair: Pair, name: str, value: Array) -> Array:
 
 
 def measure_files(
-    runtime: Runtime, pair: Pair, paths: Sequence[Path], cases: Iterable[Case], progress: Progress
+    runtime: Runtime,
+    pair: Pair,
+    objective: Objective,
+    paths: Sequence[Path],
+    cases: Iterable[Case],
+    progress: Progress,
 ) -> tuple[list[Accuracy], int]:
     """Each file as it will be deployed, whole and unprobed; and the number of samples."""
     sessions = [runtime.open_file(path) for path in paths]
@@ -82,8 +94,8 @@ def measure_files(
         for session in sessions:
             results = session(case.feed)
             outputs = [results[place] for place in places]
-            similarities = pair.objective.similarities(case.reference, outputs, index)
-            found.append(Accuracy(similarities, pair.objective.loss(case.reference, outputs)))
+            similarities = objective.similarities(case.reference, outputs, index)
+            found.append(Accuracy(similarities, objective.loss(case.reference, outputs)))
         progress.advance()
         return found
 

@@ -74,14 +74,19 @@ class Runtime:
             yield left, right
 
     def open(self, model: ModelProto, storage: Storage, *, literal: bool = False) -> Session:
-        """A session for part of a stored model. If `literal`, no Q or DQ is fused or dropped."""
+        """A session for part of a stored model. If `literal`, every Q and DQ runs as written.
+
+        Weights are then dequantized on each run, which costs less than doing so for each session.
+        """
         options = self._options()
         folder = "session.model_external_initializers_file_folder_path"
         options.add_session_config_entry(folder, str(storage.folder))
         for key in _LITERAL if literal else ():
             options.add_session_config_entry(key, "1")
         try:
-            session = _create(model.SerializeToString(), options)
+            session = _create(
+                model.SerializeToString(), options, ["ConstantFolding"] if literal else []
+            )
         except Exception:
             self.open_file(storage.path)  # Blames the file, if it is the file's fault.
             raise
@@ -90,7 +95,7 @@ class Runtime:
     def open_file(self, path: Path) -> Session:
         """A session for a whole file, optimised as it will be when it is deployed."""
         try:
-            return self._guarded(_create(str(path), self._options()), path)
+            return self._guarded(_create(str(path), self._options(), []), path)
         except Exception as error:
             raise InputError(
                 f"onnxruntime {ort.__version__} cannot load {path}: {_reason(error)} "
@@ -125,8 +130,14 @@ def runtime_version() -> str:
     return str(ort.__version__)
 
 
-def _create(model: bytes | str, options: Any) -> Any:
-    return ort.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=False)
+def _create(model: bytes | str, options: Any, disabled: list[str]) -> Any:
+    return ort.InferenceSession(
+        model,
+        options,
+        ["CPUExecutionProvider"],
+        enable_fallback=False,
+        disabled_optimizers=disabled,
+    )
 
 
 @cache

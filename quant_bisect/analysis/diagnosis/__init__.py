@@ -1,0 +1,1 @@
+"""Which quantizers are guilty, and why. `investigation` runs the steps in the other files."""

@@ -1,0 +1,109 @@
+"""Faults that are no quantizer's: the graph differs, or the runtime departs from it."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from quant_bisect.analysis.diagnosis.findings import Cause, Evidence, Fault
+from quant_bisect.analysis.diagnosis.saturation import Kernel, emulated_loss
+from quant_bisect.analysis.probing import measure_probes, zoomed_probes
+from quant_bisect.graph import ops
+from quant_bisect.graph.pair import Pair, Probe
+from quant_bisect.graph.recipe import Recipe
+from quant_bisect.graph.segments import cut
+from quant_bisect.graph.selectors import Selection
+from quant_bisect.metrics.similarity import Similarity
+from quant_bisect.metrics.tokens import compare
+from quant_bisect.progress import SILENT
+from quant_bisect.runtime.chain import Chain
+from quant_bisect.runtime.evaluator import Evaluator
+from quant_bisect.runtime.reference import Case
+from quant_bisect.runtime.sessions import Runtime
+
+SATURATING = 0.005
+"""The relative error in a layer's output from which its saturation is emulated."""
+LEAST_RUNTIME_DAMAGE = 0.02
+
+
+def graph_mismatch(runtime: Runtime, pair: Pair, all_off: Recipe, case: Case, loss: float) -> Fault:
+    """Find the first block that differs with every quantizer off, then the first tensor in it."""
+    feed = {ours: case.feed[theirs] for ours, theirs in pair.inputs.items()}
+
+    def first_to_differ(probes: Sequence[Probe]) -> tuple[Probe, Similarity]:
+        measured, _ = measure_probes(runtime, pair, probes, [feed], SILENT, recipe=all_off)
+        worst = min((s.sqnr_db for s in measured.values()), default=0.0)
+        differing = (item for item in measured.items() if item[1].sqnr_db <= max(worst, 0) + 20)
+        return next(differing, (probes[-1], Similarity()))
+
+    block = first_to_differ(pair.probes)[0].block
+    probe, similarity = first_to_differ(
+        zoomed_probes(pair, Selection(frozenset([block]), frozenset()))
+    )
+    node = pair.reference.producer(probe.tensor)
+    unmatched = (
+        [name for name in pair.reference.operands[node] if name not in pair.counterparts]
+        if node
+        else []
+    )
+    if probe.op in ops.CLAMPS and probe.tensor not in pair.matching.tensors:
+        reason = f"The twin has no {probe.op} there, and no quantizer's range stands in for it."
+    elif node in pair.reference.weights:
+        reason = f"That {probe.op} has other weights: is the twin from another checkpoint?"
+    else:
+        reason = f"That {probe.op}, or an operator just before it, is not the same in the twin."
+    text = (
+        f"With every quantizer off, the files still differ, first at {probe.tensor} in "
+        f"{block.label} (cosine {similarity.cosine:.3f}). {reason}"
+    )
+    evidence = Evidence(text, {"block": block.label, "op": probe.op, "cosine": similarity.cosine})
+    return Fault(Cause.GRAPH_MISMATCH, evidence, tensors=(probe.tensor, *unmatched), damage=loss)
+
+
+def saturation(
+    evaluator: Evaluator, recipe: Recipe, errors: Mapping[Kernel, float], cases: Sequence[Case]
+) -> Fault | None:
+    """Proven by emulation, so the answer is the same on any CPU."""
+    kernels = sorted((k for k in errors if errors[k] > SATURATING), key=lambda k: k.layer.index)
+    if not kernels:
+        return None
+    exact = float(evaluator.losses([recipe], cases).mean())
+    damage = emulated_loss(evaluator, recipe, kernels, cases) - exact
+    if damage < max(LEAST_RUNTIME_DAMAGE, exact):
+        return None
+    pair, worst = evaluator.pair, max(kernels, key=errors.__getitem__)
+    text = (
+        "On x86 CPUs without VNNI, 8-bit products are added in pairs in 16 bits. Emulated here, "
+        f"that saturates in the layer of {pair.float_name(worst.weight)}, and changes its output "
+        f"by {errors[worst] ** 0.5:.0%}."
+    )
+    evidence = Evidence(text, {"emulated": True, "layer_error": errors[worst]})
+    outputs = tuple(pair.float_names.get(k.layer.output, k.layer.output) for k in kernels)
+    return Fault(
+        Cause.RUNTIME_MISMATCH, evidence, tuple(k.weight for k in kernels), outputs, damage
+    )
+
+
+def fusion_mismatch(
+    runtime: Runtime, pair: Pair, recipe: Recipe, case: Case, damage: float
+) -> Fault:
+    """Give each block the literal graph's input, and find where the optimised one departs most."""
+    ends = [probe.twin for probe in pair.probes]
+    segments = cut(pair.twin, ends, [[end] for end in ends])
+    chains = (
+        Chain.of(runtime, pair.twin, segments, recipe, literal=x).steps for x in (True, False)
+    )
+    live, distances = case.feed, []
+    for end, literal, optimised in zip(ends, *chains, strict=True):
+        expected = literal.run(live)
+        distances.append(compare(expected[end], optimised.run(live)[end]).pooled().distance())
+        live = literal.survivors(expected)
+    probe = pair.probes[int(np.argmax(distances))]
+    text = (
+        "onnxruntime's optimised run is worse than the graph as written. Given the same input, "
+        f"they differ most in {probe.label}, by a distance of {max(distances):.2g}."
+    )
+    evidence = Evidence(text, {"emulated": False, "block": probe.label, "distance": max(distances)})
+    inside = (
+        q for q in pair.twin.quantizers.values() if pair.block_of.get(q.tensor) == probe.block
+    )
+    return Fault(Cause.RUNTIME_MISMATCH, evidence, tuple(inside), damage=damage)

@@ -1,0 +1,292 @@
+"""`qbisect diagnose`: which quantizers are guilty, and why?"""
+
+import glob
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+
+from quant_bisect.analysis.diagnosis.degenerate import degenerate_faults
+from quant_bisect.analysis.diagnosis.findings import Cause, Fault, Picture
+from quant_bisect.analysis.diagnosis.investigation import Investigation
+from quant_bisect.analysis.diagnosis.suspects import Suspect
+from quant_bisect.commands import WORKDIR
+from quant_bisect.commands.subject import (
+    WEIGHTS_UNSEEN,
+    Subject,
+    find_samples,
+    open_models,
+    own_twin,
+    path_argument,
+)
+from quant_bisect.commands.synthetic import synthetic_samples
+from quant_bisect.commands.trials import Score, check_as_files, draw_cases
+from quant_bisect.commands.twin import make_twin
+from quant_bisect.data.sources import Data, Samples
+from quant_bisect.data.split import split
+from quant_bisect.errors import one_of
+from quant_bisect.files import StrPath
+from quant_bisect.graph import ops
+from quant_bisect.graph.lowering import write
+from quant_bisect.graph.model import Role
+from quant_bisect.graph.pair import Pair, pair_up
+from quant_bisect.graph.recipe import UNCHANGED, Recipe
+from quant_bisect.progress import SILENT, Progress
+from quant_bisect.runtime.evaluator import DEFAULT_MEMORY
+from quant_bisect.runtime.reference import Answers
+from quant_bisect.runtime.sessions import Runtime
+from quant_bisect.targets import Target
+
+CDF_BINS = 32
+NO_DATA = "No data was given, so only the parameters were checked. Give samples with --data."
+CURES = {
+    Cause.ACTIVATION_OUTLIERS: "Leave these tensors float or 16-bit. Do not clip them.",
+    Cause.SOFTMAX_UNDERFLOW: "Leave the Softmax outputs float or 16-bit.",
+    Cause.MIXED_RANGES: "Leave the model float from the head's decode on.",
+    Cause.MASK_CONSTANT: "Leave the masked scores float, or export with a fill of about -100.",
+    Cause.CLIPPING: "Widen the range.",
+    Cause.DATA_MISMATCH: "Calibrate on the data that the model will see.",
+    Cause.WEIGHT_GRANULARITY: "Quantize these weights per channel, or leave them float.",
+    Cause.DEGENERATE_PARAMETER: "Give it a usable scale, or leave it float.",
+    Cause.GRAPH_MISMATCH: "Quantize the float model again, or restore what differs.",
+    Cause.RUNTIME_MISMATCH: "Use 7-bit weights (reduce_range) or uint8 ones, or leave these float.",
+    Cause.ACCUMULATED_ROUNDING: "Calibrate better, or use more bits.",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    cause: Cause
+    tensors: tuple[str, ...]
+    """By the float model's names."""
+    blocks: tuple[str, ...]
+    explanation: str
+    evidence: Mapping[str, object]
+    picture: Picture | None
+    damage: float | None
+    """The loss that it causes with all else off."""
+    uncured: Score | None
+    """With every other finding switched off. Curing this one too gives the result's `after`."""
+    cure: str
+    command: str
+
+
+@dataclass(frozen=True)
+class ActivationRange:
+    """A quantizer's range beside its tensor's values."""
+
+    tensor: str
+    block: str
+    low: float
+    high: float
+    step: float
+    least: float
+    most: float
+    cdf: tuple[float, ...]
+    """The share of values under each of 32 equal steps from `least` to `most`."""
+
+
+@dataclass(frozen=True)
+class DiagnoseResult:
+    subject: Subject
+    findings: tuple[Finding, ...]
+    """Worst first. Empty for a healthy pair."""
+    before: Score | None
+    after: Score | None
+    """With the quantizers of all the findings switched off."""
+    switched_off: int
+    quantizers: int
+    excluded_nodes: tuple[str, ...]
+    """The float model's nodes to leave out, for those who quantize it again themselves."""
+    ranges: tuple[ActivationRange, ...]
+    trials: int
+    held_out: int
+    in_sample: bool
+    output: Path | None
+    notices: tuple[str, ...]
+    next_command: str
+
+
+def diagnose(
+    model: StrPath,
+    quantized: StrPath | None = None,
+    *,
+    data: Data | None = None,
+    samples: int | None = None,
+    output: StrPath | None = None,
+    outputs: Sequence[str] = (),
+    target: Target | str = Target.ORT,
+    memory: int = DEFAULT_MEMORY,
+    seed: int = 0,
+    threads: int | None = None,
+    workdir: StrPath = WORKDIR,
+    progress: Progress = SILENT,
+) -> DiagnoseResult:
+    """Find the quantizers whose removal restores the model, and prove it on held-out samples.
+
+    With `output`, the model with those quantizers switched off is saved there.
+    """
+    target = one_of(Target, target, "target")
+    reference, twin = open_models(model, quantized)
+    source = find_samples(reference, data, samples)
+    notices = [WEIGHTS_UNSEEN.format(reference.path)] if twin is reference else []
+    path = None if output is None else Path(output)
+    with Runtime(threads) as runtime:
+        if twin is None:
+            made, seen = (
+                own_twin(reference.path, Path(workdir)),
+                source or synthetic_samples(reference, None, seed),
+            )
+            twin, unseen, notice = make_twin(
+                runtime, reference, seen, made, target=target, seed=seed, progress=progress
+            )
+            source = source and unseen
+            notices.append(notice)
+        pair = pair_up(reference, twin, outputs, any_weights=True)
+        subject = Subject.of(reference, twin, source or Samples([]), outputs)
+        if path:
+            subject.check_output(path)
+
+        scores: dict[Recipe, Score] = {}
+        suspects: Sequence[Suspect] = ()
+        trials, held_out, in_sample = 0, 0, False
+        if source is None:
+            faults = list(degenerate_faults(pair))
+            notices.append(NO_DATA)
+            if path:
+                write(pair.twin, _switching_off(faults), path)
+        else:
+            parts, answers = split(source, seed), Answers(runtime, pair)
+            progress.stage("Running the float model")
+            pool = parts.fit if parts.choose is parts.fit else [*parts.fit, *parts.choose]
+            batch, cases = draw_cases(answers, pool, least=1, batches=2)
+            report = list(answers.cases(parts.report[: 2 * batch * (2 if batch > 1 else 1)]))
+            objective = pair.objective.scaled_to([case.reference for case in cases])
+            del answers
+            investigation = Investigation(
+                runtime, pair, objective, memory=memory, seed=seed, progress=progress
+            )
+            faults = investigation.run(cases, batch)
+            suspects, trials, in_sample = (
+                investigation.suspects,
+                investigation.trials,
+                parts.in_sample,
+            )
+            del investigation
+
+            progress.stage("Checking on held-out samples", len(report))
+            wanted = [
+                _switching_off(faults),
+                UNCHANGED,
+                *(_switching_off(faults, but=f) for f in faults),
+            ]
+            recipes = list(dict.fromkeys(wanted))
+            keep = (0, path) if path else None
+            accuracies, held_out = check_as_files(
+                runtime, pair, objective, recipes, report, progress, keep
+            )
+            scores = dict(zip(recipes, map(Score.of, accuracies), strict=True))
+
+    findings = tuple(
+        _finding(subject, pair, fault, scores.get(_switching_off(faults, but=fault)))
+        for fault in faults
+    )
+    cured = _switching_off(faults)
+    return DiagnoseResult(
+        subject=subject,
+        findings=findings,
+        before=scores.get(UNCHANGED),
+        after=scores.get(cured),
+        switched_off=len(cured.by_name),
+        quantizers=len(pair.twin.quantizers),
+        excluded_nodes=tuple(dict.fromkeys(_nodes(pair, faults))),
+        ranges=tuple(_ranges(pair, suspects)),
+        trials=trials,
+        held_out=held_out,
+        in_sample=in_sample,
+        output=path,
+        notices=tuple(notices),
+        next_command=_next(subject, pair, findings, path, has_data=source is not None),
+    )
+
+
+def _switching_off(faults: Iterable[Fault], but: Fault | None = None) -> Recipe:
+    return UNCHANGED.switching_off(
+        q for fault in faults if fault is not but for q in fault.quantizers
+    )
+
+
+def _finding(subject: Subject, pair: Pair, fault: Fault, uncured: Score | None) -> Finding:
+    quantizers = fault.quantizers
+    tensors = tuple(dict.fromkeys([*map(pair.float_name, quantizers), *fault.tensors]))
+    places = [q.tensor for q in quantizers] + [
+        pair.counterparts[n].name for n in fault.tensors if n in pair.counterparts
+    ]
+    inside = {pair.block_of.get(name) for name in places}
+    blocks = tuple(block.label for block in pair.blocks if block in inside)
+    return Finding(
+        cause=fault.cause,
+        tensors=tensors,
+        blocks=blocks,
+        explanation=fault.evidence.text,
+        evidence=fault.evidence.numbers,
+        picture=fault.evidence.picture,
+        damage=fault.damage,
+        uncured=uncured if fault.quantizers else None,
+        cure=CURES[fault.cause],
+        command=_command(subject, pair, fault, tensors, blocks),
+    )
+
+
+def _command(
+    subject: Subject, pair: Pair, fault: Fault, tensors: Sequence[str], blocks: Sequence[str]
+) -> str:
+    """New scales where those can cure it, and else the model with the guilty switched off."""
+    if fault.cause is Cause.GRAPH_MISMATCH:
+        return subject.command("trace", "--layers", blocks[0] if blocks else "all")
+    if not fault.quantizers or (fault.cause is Cause.DATA_MISMATCH and len(tensors) > 3):
+        return subject.command("recalibrate", "--layers", "all")
+    scalable = all(q.role is Role.ACTIVATION and q.encoding.per_tensor for q in fault.quantizers)
+    if scalable and fault.cause in (Cause.CLIPPING, Cause.DATA_MISMATCH):
+        globs = ",".join(glob.escape(name).replace(",", "?") for name in tensors)
+        return subject.command("recalibrate", f"--layers={globs}")
+    return subject.command("diagnose", "-o", path_argument(subject.free_name("cured")))
+
+
+def _nodes(pair: Pair, faults: Iterable[Fault]) -> Iterator[str]:
+    """A quantizing tool leaves a tensor alone only if the nodes on both its sides are left out."""
+    graph = pair.reference.graph
+    for quantizer in (quantizer for fault in faults for quantizer in fault.quantizers):
+        name = pair.float_name(quantizer)
+        nodes = list(graph.readers.get(name, ()))
+        while (node := graph.producer.get(name)) and name in graph.variables:
+            nodes.append(node)
+            name = node.inputs[0] if node.op in ops.CLAMPS else ""
+        yield from (n.proto.name for n in nodes if n.proto.name and n not in graph.quantizer_of)
+
+
+def _ranges(pair: Pair, suspects: Iterable[Suspect]) -> Iterator[ActivationRange]:
+    for suspect in suspects:
+        least, most = suspect.spread.extremes
+        cdf = tuple(
+            round(x, 6) for x in accumulate(suspect.spread.histogram(least, most, CDF_BINS).shares)
+        )
+        low, high = suspect.encoding.bounds
+        block, step = (
+            pair.block_of[suspect.witness.tensor].label,
+            float(suspect.encoding.scale.max()),
+        )
+        for quantizer in suspect.quantizers:
+            yield ActivationRange(
+                pair.float_name(quantizer), block, low, high, step, least, most, cdf
+            )
+
+
+def _next(
+    subject: Subject, pair: Pair, findings: Sequence[Finding], path: Path | None, *, has_data: bool
+) -> str:
+    if not has_data:
+        return subject.command("diagnose", "--data", "samples.npz")
+    if path:
+        return subject.command("trace", quantized=path)
+    return findings[0].command if findings else subject.towards_engine(pair.twin)
