@@ -28,6 +28,11 @@ def cosine(expected, actual):
     return float(np.concatenate([values.ravel() for values in each]).mean())
 
 
+def agreement(expected, actual):
+    pairs = zip(expected, actual, strict=True)
+    return float(np.concatenate([(a.argmax(-1) == b.argmax(-1)).ravel() for a, b in pairs]).mean())
+
+
 class WhisperWer:
     """Word error rate of encoder outputs, through the float decoder with greedy search."""
 

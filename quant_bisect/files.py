@@ -13,6 +13,8 @@ from quant_bisect.errors import InputError
 
 StrPath = str | os.PathLike[str]
 
+_KINDS = {".onnx", ".data", ".engine", ".json", ".npy", ".npz", ".pb", ".py", ".toml"}
+
 
 @contextmanager
 def atomic(path: Path) -> Iterator[BinaryIO]:
@@ -35,12 +37,17 @@ def write_json(path: Path, document: object) -> None:
         stream.write(json.dumps(document, indent=1, ensure_ascii=False).encode() + b"\n")
 
 
-def check_output(path: Path, inputs: Iterable[Path]) -> None:
-    """Refuse, before any work is done, an output that is an input or cannot be written."""
+def check_output(path: Path, inputs: Iterable[Path], kind: str) -> None:
+    """Refuse, before any work is done, an output that is an input, that is named like a model or
+    data but is of another `kind`, or that cannot be written."""
     if path.exists() and not path.is_file():
         raise InputError(f"{path} is not a regular file. Give the name of a file to write.")
     if path.exists() and any(other.exists() and path.samefile(other) for other in inputs):
         raise InputError(f"{path} is an input, and inputs are never overwritten. Use another name.")
+    if path.suffix.lower() in _KINDS - {kind}:
+        raise InputError(
+            f"{path} would replace, or pass for, another kind of file. End it in {kind}."
+        )
     folder = next(parent for parent in path.absolute().parents if parent.exists())
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise InputError(f"Cannot write {path}: {folder} is not a writable folder.")

@@ -18,6 +18,7 @@ TOPOLOGIES = {
     "pre-norm": (small.transformer, layers(3, "attn", "mlp")),
     "post-norm": (lambda: small.transformer(post_norm=True), layers(3, "attn", "mlp")),
     "positions": (lambda: small.transformer(positions=True), layers(3, "attn", "mlp")),
+    "parallel": (lambda: small.transformer(parallel=True), layers(3, "attn", "mlp")),
     "masked": (small.text_encoder, layers(2, "attn", "mlp")),
     "decoder": (small.decoder, layers(2, "attn", "cross", "mlp")),
     "conformer": (small.conformer, layers(2, "mlp1", "attn", "conv", "mlp2")),

@@ -85,7 +85,10 @@ def test_names_stay_text(cli):
         ("trace model.onnx --json model.onnx", "would replace"),
         ("trace future.onnx future.onnx", "cannot load"),
         ("recalibrate other.onnx", "qbisect trace other.onnx"),
-        ("recalibrate model.int8.onnx", "--data samples.npz"),
+        ("recalibrate bare.onnx", "--data samples.npz"),
+        ("recalibrate model.onnx -o a.json --json ./a.json", "same file"),
+        ("build model.onnx -o model.data.npz", "would replace"),
+        ("trace " + "x" * 300, "too long"),
         ("recalibrate model.onnx -o model.onnx/x", "Cannot write"),
         ("build cut.onnx", "truncated"),
     ],
@@ -93,6 +96,7 @@ def test_names_stay_text(cli):
 def test_bad_input_gets_one_message(line, message, cli, quantized):
     files = quantized(small.plain_cnn())
     Path("cut.onnx").write_bytes(files.twin.read_bytes()[:2000])
+    Path("bare.onnx").write_bytes(files.twin.read_bytes())
     onnx.save(small.transformer(), "other.onnx")
     future = small.plain_cnn()
     future.graph.node[1].op_type = "FromTheFuture"

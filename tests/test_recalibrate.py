@@ -130,3 +130,24 @@ def test_samples_of_different_lengths(quantized):
     feeds = [{"x": rng.standard_normal((1, length, 8), np.float32)} for length in range(5, 90, 7)]
     result = recalibrate(files.model, data=feeds, evaluations=0)
     assert oracle.output_cosine(files.model, result.output, feeds) > 0.99
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("target", ["ort", "tensorrt"])
+def test_few_samples_do_not_spoil_a_healthy_classifier(seed, target, quantized):
+    net = small.Builder(seed)
+    x = net.mlp(net.mlp(net.input("x", [1, 16]), 16, 1.5), 16, 1.5)
+    proto = net.finish(logits=net.linear(x, 16, 10))
+    files, fresh = quantized(proto, samples=7), small.samples(proto, 60, seed=9)
+    repaired = recalibrate(files.model, target=target, evaluations=11).output
+    exact, old, new = (
+        np.concatenate([oracle.run(path, feed)["logits"] for feed in fresh])
+        for path in (files.model, files.twin, repaired)
+    )
+    assert np.linalg.norm(new - exact) < 1.5 * np.linalg.norm(old - exact)
+
+
+def test_a_run_with_no_gain_leaves_an_earlier_repair(broken):
+    repair = recalibrate(broken.model, layers="L1", evaluations=0).output.read_bytes()
+    assert recalibrate(broken.model, layers="softmax_*", evaluations=0).output == broken.twin
+    assert Path("model.recal.onnx").read_bytes() == repair

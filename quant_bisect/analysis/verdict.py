@@ -38,14 +38,17 @@ class Drop:
         return self.before - self.after
 
 
-def is_healthy(outputs: Iterable[Similarity]) -> bool:
-    """Direction, length and decisions all hold. One flipped decision is always allowed."""
-    return all(
-        output.cosine >= HEALTHY_COSINE
-        and abs(output.norm_ratio - 1) <= HEALTHY_NORM_ERROR
-        and output.flips <= max(1, HEALTHY_FLIPS * output.decisions)
-        for output in outputs
-    )
+def shortfalls(outputs: Iterable[Similarity]) -> list[str]:
+    """What keeps the outputs from being healthy. Among several decisions, one may flip."""
+    found = []
+    for output in outputs:
+        if not output.cosine >= HEALTHY_COSINE:
+            found.append(f"cosine {output.cosine:.3f}")
+        if not abs(output.norm_ratio - 1) <= HEALTHY_NORM_ERROR:
+            found.append(f"norm ratio {output.norm_ratio:.2f}")
+        if output.flips > max(output.decisions >= 4, HEALTHY_FLIPS * output.decisions):
+            found.append(f"top-1 changed on {output.flips:,} of {output.decisions:,}")
+    return found
 
 
 def drops(flow: Flow, measured: Mapping[Probe, Similarity]) -> dict[Probe, Drop]:
@@ -80,7 +83,7 @@ def first_large(steps: Sequence[Drop]) -> Drop | None:
 def judge(flow: Flow, measured: Mapping[Probe, Similarity]) -> tuple[Verdict, Drop | None]:
     """The cliff is the first drop that stands out from the steps before it and from the rest."""
     outputs = [s for probe, s in measured.items() if probe.block.final] or [*measured.values()][-1:]
-    healthy = is_healthy(outputs)
+    healthy = not shortfalls(outputs)
     steps = list(drops(flow, measured).values())
     sizes = [step.size for step in steps]
     lost = 1 - min(step.after for step in steps)

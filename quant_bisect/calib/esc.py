@@ -13,6 +13,7 @@ from quant_bisect.calib.layerwise import Error, Fit, LayerError, fit_encoding
 from quant_bisect.calib.readings import Reading, read_groups
 from quant_bisect.graph.encoding import Encoding
 from quant_bisect.graph.groups import Group
+from quant_bisect.graph.model import Graph
 from quant_bisect.graph.recipe import UNCHANGED, Recipe
 from quant_bisect.metrics import Array
 from quant_bisect.progress import Progress
@@ -24,6 +25,8 @@ SHORTLIST = 22
 DIMENSIONS = 14
 SIGMA = 0.4
 """The first step size, in the logarithm of the scale."""
+HARMLESS_LOSS = 0.005
+"""A model this good is changed only for a clear and consistent gain."""
 LEAST_GAIN, CLEAR_GAIN = 0.02, 0.2
 """Shares of the validation loss. A gain between them is kept if it is consistent over samples."""
 
@@ -96,7 +99,7 @@ class Esc:
     def evolve(self, groups: Sequence[Group], evaluations: int) -> None:
         """Scale the most damaging grids about their zero points. Each generation is scored on the
         next few samples, so that the search cannot learn any of them."""
-        base, evolution = self.best.recipe, None
+        twin, base, evolution = self._evaluator.pair.twin, self.best.recipe, None
         self._evaluator.rebase(base)
         with self._interruptible():
             self.searched = self._most_damaging(groups)
@@ -104,13 +107,13 @@ class Esc:
             generations = max(1, evaluations // evolution.population)
             self._progress.stage("Searching with CMA-ES", generations * evolution.population)
             for generation in range(generations):
-                recipes = [_scaled(base, self.searched, x) for x in evolution.ask()]
+                recipes = [_scaled(twin, base, self.searched, x) for x in evolution.ask()]
                 losses = self._losses(f"generation {generation}", recipes, self._cases(generation))
                 evolution.tell(losses.mean(axis=1).tolist())
                 self.evaluations += len(recipes)
                 self._progress.advance(len(recipes))
         if evolution and self.evaluations:
-            self._propose(Step.CMA_ES, [_scaled(base, self.searched, evolution.mean)])
+            self._propose(Step.CMA_ES, [_scaled(twin, base, self.searched, evolution.mean)])
 
     def _refitted(self, base: Recipe, groups: Sequence[Group]) -> list[Recipe]:
         """One recipe for each way of summing the layers' errors."""
@@ -194,6 +197,8 @@ def _is_gain(before: Array, after: Array) -> bool:
     gains = before - after
     noise = 2 * gains.std(ddof=1) / np.sqrt(len(gains)) if len(gains) > 1 else 0.0
     needed = np.clip(noise, LEAST_GAIN * before.mean(), CLEAR_GAIN * before.mean())
+    if before.mean() < HARMLESS_LOSS:
+        needed = max(noise, CLEAR_GAIN * before.mean()) if len(gains) > 3 else np.inf
     return bool(gains.mean() > needed)
 
 
@@ -203,12 +208,19 @@ def _encoding(recipe: Recipe, group: Group) -> Encoding:
     return encoding
 
 
-def _scaled(base: Recipe, groups: Sequence[Group], logarithms: Array) -> Recipe:
+def _is_one_row(graph: Graph, group: Group) -> bool:
+    """Then a few samples cannot show what a narrower range would clip, so it is only widened."""
+    known = graph.types.get(group.members[0].tensor)
+    sizes = [dim.dim_value for dim in known.tensor_type.shape.dim] if known else []
+    return bool(sizes) and sum(size != 1 for size in sizes[1:]) <= 1 and sizes[0] <= 1
+
+
+def _scaled(graph: Graph, base: Recipe, groups: Sequence[Group], logarithms: Array) -> Recipe:
     """A grid that stands in for a Clip is never widened past it."""
     edits = []
     for group, logarithm in zip(groups, logarithms, strict=True):
         old = _encoding(base, group)
-        factor = float(np.exp(np.clip(logarithm, -5, 5)))
+        factor = float(np.exp(np.clip(logarithm, 0 if _is_one_row(graph, group) else -5, 5)))
         new = old.with_scale(old.scale.astype(float) * factor)
         edits += group.set_to(
             new if new.enforces(group.clip) or not old.enforces(group.clip) else old

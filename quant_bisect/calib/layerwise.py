@@ -68,11 +68,20 @@ def fit_encoding(
 ) -> Fit:
     """Scan ranges from the extremes inwards, then move each end. A symmetric grid stays so."""
     error = cache(error)
-    extremes = Bounds(0.0, 0.0)
-    for reading in readings:
-        extremes = extremes.union(reading.extremes)
+    extremes, growth, chance = _expected_extremes(readings)
     extremes = extremes.within(clip)
-    old_error = error(old) if old.valid else Error(math.inf, math.inf)
+
+    def expected(encoding: Encoding) -> Error:
+        """A grid does to larger values what a smaller grid does to these."""
+        unseen = error(encoding.with_scale(encoding.scale / growth))
+        return Error(
+            *(
+                max(a, (1 - chance) * a + chance * b)
+                for a, b in zip(error(encoding), unseen, strict=True)
+            )
+        )
+
+    old_error = expected(old) if old.valid else Error(math.inf, math.inf)
 
     def grid(bounds: Bounds) -> Encoding:
         return old.covering(*bounds, symmetric=old.symmetric)
@@ -82,13 +91,31 @@ def fit_encoding(
     for way, before in enumerate(old_error):
 
         def cost(bounds: Bounds, way: int = way) -> float:
-            return error(grid(bounds))[way] + NEGLIGIBLE
+            return expected(grid(bounds))[way] + NEGLIGIBLE
 
         least = min(map(cost, scanned))
         widest = next(bounds for bounds in scanned if WORTHWHILE * cost(bounds) <= least)
         best = _polish(cost, widest, extremes, tied=old.symmetric)
         encodings.append(grid(best) if cost(best) < WORTHWHILE * (before + NEGLIGIBLE) else old)
-    return Fit(encodings, [error(e) if e.valid else old_error for e in encodings], old_error)
+    return Fit(encodings, [expected(e) if e.valid else old_error for e in encodings], old_error)
+
+
+def _expected_extremes(readings: Sequence[Reading]) -> tuple[Bounds, float, float]:
+    """The range that new samples may reach, how much larger their values may be, and how likely.
+
+    A range fitted tightly to a few samples clips the next one, above all where a sample is a
+    single row, as in a classifier's head. The spread of the samples' peaks says by how much.
+    """
+    ends = np.array([reading.extremes for reading in readings])
+    low, high = ends[..., 0].min(axis=0), ends[..., 1].max(axis=0)
+    peaks = np.maximum(-low, high)
+    spread = 2 * peaks.std() / peaks.max() if peaks.any() else 0
+    growth = float(1 + spread + 0.5 / len(peaks))
+    return (
+        Bounds(growth * float(low.min()), growth * float(high.max())),
+        growth,
+        1 / (1 + len(peaks) ** 0.5),
+    )
 
 
 def _scan(error: Callable[[Bounds], Error], extremes: Bounds, typical: float) -> list[Bounds]:

@@ -63,7 +63,7 @@ def max_calibration(
             if name in encodings or name not in names:
                 continue
             if (weight := graph.constant(name)) is not None:
-                if symmetric and weight.ndim < 2:
+                if symmetric and (weight.ndim < 2 or node.op == "Concat"):
                     continue
                 low, high = _finite_range(weight)
                 encodings[name] = INT8.covering(

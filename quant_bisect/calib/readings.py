@@ -51,8 +51,8 @@ class Reading:
     axis: int
     """The channel axis of its output."""
     batches: Sequence[Rows]
-    extremes: Bounds
-    """Of the whole tensor, on all the samples."""
+    extremes: Sequence[Bounds]
+    """Of the whole tensor, in each sample."""
 
 
 @dataclass(frozen=True)
@@ -192,9 +192,7 @@ def _band_width(conv: Node, kernel: Array) -> int:
 
 
 def _reading(site: _Site, sampled: Sequence[tuple[Rows, Bounds]]) -> Reading:
-    extremes = Bounds(0.0, 0.0)
-    for _, bounds in sampled:
-        extremes = extremes.union(bounds)
+    extremes = [bounds for _, bounds in sampled]
     places = [place for place, name in enumerate(_names(site)) if name == site.tensor]
     layer = site.node.proto if site.node else _IDENTITY
     return Reading(layer, places, site.axis, _stacked([rows for rows, _ in sampled]), extremes)

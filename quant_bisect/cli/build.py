@@ -7,22 +7,27 @@ from quant_bisect.cli import options
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "model", nargs="?", help="the quantized model (default: that of the last trace)"
+        "model", nargs="?", help="the quantized model (default: the last traced or repaired)"
     )
-    parser.add_argument("-o", "--output", metavar="FILE", help="default: MODEL.engine")
+    parser.add_argument(
+        "-o", "--output", metavar="FILE", type=options.file_name, help="default: MODEL.engine"
+    )
     options.add_options(parser, "data", "samples", "backend")
 
 
 def run(args: argparse.Namespace) -> None:
     from quant_bisect.cli.session import Session
+    from quant_bisect.cli.settings import Arguments, last_repair
     from quant_bisect.commands.build import build
     from quant_bisect.commands.subject import open_pair
     from quant_bisect.report.build import show_build
-    from quant_bisect.report.terminal import show_next
+    from quant_bisect.report.terminal import plain, show_next
 
     session = Session(args)
-    given = session.arguments()
-    model = args.model or open_pair(given.model, given.quantized)[1].path
+    given = Arguments(args)
+    model = args.model or last_repair() or open_pair(given.model, given.quantized)[1].path
+    if not args.model:
+        session.console.print(plain(f"Using {model}, the last model traced or repaired here."))
     with session.progress() as progress:
         result = build(model, output=args.output, progress=progress, **given.options)
     session.save(result, result.files)

@@ -8,7 +8,11 @@ from quant_bisect.cli import options
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_models(parser)
     parser.add_argument(
-        "-o", "--output", metavar="FILE", help="save the model with the guilty switched off"
+        "-o",
+        "--output",
+        metavar="FILE",
+        type=options.file_name,
+        help="save the model with the guilty switched off",
     )
     options.add_options(parser, "data", "samples", "outputs", "target", "memory", "seed", "threads")
 

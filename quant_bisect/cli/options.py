@@ -1,6 +1,7 @@
 """Options that mean the same in every command, and in the settings file."""
 
 import argparse
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -30,6 +31,12 @@ def _size(text: str) -> int:
     if not size:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 512M or 2G")
     return int(float(size[1]) * 1024 ** ("KMGT".index(size[2]) + 1))
+
+
+def file_name(text: str) -> str:
+    if not text or text.endswith(("/", os.sep)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not the name of a file")
+    return text
 
 
 def _names(text: str) -> list[str]:
@@ -76,6 +83,8 @@ def add_options(parser: argparse.ArgumentParser, *names: str, json: bool = True)
         flag = f"--{name.replace('_', '-')}"
         parser.add_argument(flag, metavar=option.metavar, type=option.parse, help=option.help)
     if json:
-        parser.add_argument("--json", metavar="FILE", help="also write the result as JSON")
+        parser.add_argument(
+            "--json", metavar="FILE", type=file_name, help="also write the result as JSON"
+        )
     parser.add_argument("--quiet", action="store_true", help="show no progress")
     parser.set_defaults(options=names)

@@ -8,7 +8,9 @@ from quant_bisect.cli import options
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_models(parser)
     parser.add_argument("--layers", default="all", help=f"{options.SELECTORS} (default: all)")
-    parser.add_argument("-o", "--output", metavar="FILE", help="default: MODEL.recal.onnx")
+    parser.add_argument(
+        "-o", "--output", metavar="FILE", type=options.file_name, help="default: MODEL.recal.onnx"
+    )
     options.add_options(
         parser,
         "data",
@@ -25,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from quant_bisect.cli.session import Session
+    from quant_bisect.cli.settings import remember_repair
     from quant_bisect.commands.recalibrate import Interrupted, RecalibrateResult, recalibrate
     from quant_bisect.report.recalibrate import show_recalibration
     from quant_bisect.report.terminal import plain, show_next
@@ -34,6 +37,8 @@ def run(args: argparse.Namespace) -> None:
 
     def show(result: RecalibrateResult, saved: str) -> None:
         session.save(result, result.subject.files)
+        if result.changes:
+            remember_repair(result.output)
         show_recalibration(session.console, result)
         session.console.print(plain(saved.format(result.output)), soft_wrap=True)
 
@@ -50,5 +55,8 @@ def run(args: argparse.Namespace) -> None:
     except Interrupted as interruption:
         show(interruption.result, "Saved the best so far as {}. Run the same command to resume.")
         raise
-    show(result, "Saved {}")
+    written = result.output != result.subject.quantized
+    show(
+        result, "Saved {}" if written else "Nothing was saved, so the earlier repair is untouched."
+    )
     show_next(session.console, result.next_command)

@@ -14,8 +14,6 @@ from quant_bisect.report.document import Result, to_document
 from quant_bisect.report.progress import TerminalProgress
 from quant_bisect.report.terminal import open_console, plain
 
-_NOT_REPORTS = (".onnx", ".engine", ".npy", ".npz", ".py", ".pb", ".data", ".toml")
-
 
 class Session:
     def __init__(self, args: argparse.Namespace) -> None:
@@ -23,13 +21,9 @@ class Session:
         self.console = open_console(sys.stdout)
         self._json = Path(args.json) if getattr(args, "json", None) else None
         if self._json:
-            check_output(self._json, ())
-            if self._json.suffix.lower() in _NOT_REPORTS or args.json == getattr(
-                args, "output", None
-            ):
-                raise InputError(
-                    f"--json {self._json} would replace a model or data. End it in .json."
-                )
+            check_output(self._json, (), ".json")
+            if self._json.resolve() == Path(getattr(args, "output", None) or ".").resolve():
+                raise InputError("--json and -o name the same file. Give each its own.")
 
     def arguments(self) -> Arguments:
         arguments = Arguments(self._args)
@@ -47,5 +41,5 @@ class Session:
 
     def save(self, result: Result, inputs: Iterable[Path]) -> None:
         if self._json:
-            check_output(self._json, inputs)
+            check_output(self._json, inputs, ".json")
             write_json(self._json, to_document(self._args.command, result))

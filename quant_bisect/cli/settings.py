@@ -15,6 +15,7 @@ from quant_bisect.errors import InputError, listing
 from quant_bisect.files import write_json
 
 LAST_TRACE = WORKDIR / "last.json"
+LAST_REPAIR = WORKDIR / "repair.json"
 _MODELS = ("model", "quantized")
 _REMEMBERED = (*_MODELS, "data", "outputs", "target")
 
@@ -30,7 +31,7 @@ class Arguments:
         self._chosen = typed
         if "model" in typed:
             settings = {name: value for name, value in settings.items() if name not in _MODELS}
-        elif "model" in (last := _last_trace()):
+        elif "model" in (last := _recall(LAST_TRACE)):
             settings.pop("quantized", None)
             self.origin, self._chosen = "the last trace", last | typed
         elif "model" in settings:
@@ -54,8 +55,19 @@ class Arguments:
 
     def remember(self) -> None:
         """Only what was typed is kept, so that a changed settings file still takes effect."""
-        with suppress(InputError):
+        with suppress(InputError, OSError):
+            LAST_REPAIR.unlink(missing_ok=True)
             write_json(LAST_TRACE, {n: v for n, v in self._chosen.items() if n in _REMEMBERED})
+
+
+def remember_repair(path: Path) -> None:
+    with suppress(InputError):
+        write_json(LAST_REPAIR, {"quantized": str(path)})
+
+
+def last_repair() -> str | None:
+    """What was repaired since the last trace."""
+    return _recall(LAST_REPAIR).get("quantized")
 
 
 def read_settings() -> tuple[str, dict[str, Any]]:
@@ -99,8 +111,8 @@ def _parsed(table: Mapping[str, Any], path: Path) -> dict[str, Any]:
     return settings
 
 
-def _last_trace() -> dict[str, Any]:
+def _recall(path: Path) -> dict[str, Any]:
     try:
-        return _parsed(json.loads(LAST_TRACE.read_bytes()), LAST_TRACE)
+        return _parsed(json.loads(path.read_bytes()), path)
     except (OSError, ValueError, AttributeError, InputError):
         return {}

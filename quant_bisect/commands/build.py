@@ -7,10 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from quant_bisect.commands.subject import find_samples, path_argument
+from quant_bisect.commands.subject import find_data, find_samples, float_beside, path_argument
 from quant_bisect.data import Feed
 from quant_bisect.data.inputs import Input
-from quant_bisect.data.sources import Data, data_beside
+from quant_bisect.data.sources import Data
 from quant_bisect.errors import InputError, listing, one_of
 from quant_bisect.files import StrPath, check_output
 from quant_bisect.graph.model import Graph, Node
@@ -51,7 +51,6 @@ def build(
     path = graph.path.with_suffix(".engine") if output is None else Path(output)
     files, profile = graph.storage.files, {}
     if dynamic := [spec for spec in graph.inputs if spec.dynamic]:
-        data = data_beside(_float_model(graph.path)) if data is None else data
         source = find_samples(graph, data, samples)
         if source is None:
             command = shlex.join(
@@ -62,7 +61,7 @@ def build(
                 f"Give samples of the smallest and the largest: {command}"
             )
         files, profile = files + source.files, _profile(dynamic, source)
-    check_output(path, files)
+    check_output(path, files, ".engine")
     progress.stage("Building the engine")
     engine = build_engine(graph.path, path, profile, backend)
     runner = "tensorrt_rtx" if engine.backend is Backend.RTX else "trtexec"
@@ -89,11 +88,6 @@ def _profile(inputs: Sequence[Input], feeds: Iterable[Feed]) -> dict[str, ShapeR
     return profile
 
 
-def _float_model(quantized: Path) -> Path:
-    """`model.onnx`, for `model.int8.onnx` or `model.recal.onnx`."""
-    return quantized.with_name(Path(quantized.stem).stem + quantized.suffix)
-
-
 def _refusal(graph: Graph, found: Mapping[Rule, Sequence[Node]]) -> InputError:
     lines = [f"TensorRT would refuse {graph.path}, or change its numbers."]
     for rule, nodes in found.items():
@@ -103,8 +97,8 @@ def _refusal(graph: Graph, found: Mapping[Rule, Sequence[Node]]) -> InputError:
     lines += ["", *(f"{len(nodes):6} nodes: {rule.value}." for rule, nodes in found.items())]
     if Rule.INTEGER_OPERATOR in found:
         return InputError("\n".join([*lines, "Quantize the float model again, in the QDQ format."]))
-    guess = _float_model(graph.path)
+    guess = float_beside(graph.path)
     models = dict.fromkeys([guess, graph.path] if guess.exists() else [graph.path])
-    data = [] if data_beside(next(iter(models))) else ["--data", "samples.npz"]
+    data = [] if find_data(graph) else ["--data", "samples.npz"]
     words = ["qbisect", "recalibrate", *map(path_argument, models), *data, "--target", "tensorrt"]
     return InputError("\n".join([*lines, f"To write a file that builds: {shlex.join(words)}"]))

@@ -117,7 +117,7 @@ def _transformer() -> tuple[onnx.ModelProto, dict[str, float]]:
 def _check_free(model: Path, *others: Path) -> None:
     """Only an earlier demo's files may be replaced."""
     for path in (model, *others):
-        check_output(path, ())
+        check_output(path, (), path.suffix)
     existing = [path for path in (model, *others) if path.exists()]
     if existing and not (model.exists() and _MARK.encode() in _head(model)):
         raise InputError(f"{existing[0]} exists and is not the demo's. Give -o a new folder.")

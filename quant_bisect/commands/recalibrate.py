@@ -2,13 +2,15 @@
 
 import hashlib
 import math
+import os
+from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
-from quant_bisect.analysis.verdict import is_healthy
-from quant_bisect.calib.esc import Esc, Step
+from quant_bisect.analysis.verdict import shortfalls
+from quant_bisect.calib.esc import HARMLESS_LOSS, Esc, Step
 from quant_bisect.calib.journal import Journal
 from quant_bisect.commands import WORKDIR
 from quant_bisect.commands.subject import (
@@ -36,8 +38,6 @@ from quant_bisect.runtime.reference import Answers
 from quant_bisect.runtime.sessions import Runtime
 from quant_bisect.targets import Target, tensorrt_rules
 
-HARMLESS_LOSS = 0.005
-
 
 @dataclass(frozen=True)
 class Stage(Score):
@@ -59,6 +59,7 @@ class Change:
 class RecalibrateResult:
     subject: Subject
     output: Path
+    """The twin itself, if nothing was gained and the default name holds an earlier repair."""
     layers: str
     target: Target
     stages: tuple[Stage, ...]
@@ -70,6 +71,8 @@ class RecalibrateResult:
     held_out: int
     in_sample: bool
     healthy: bool
+    shortfalls: tuple[str, ...]
+    """The figures that keep it from being healthy."""
     notices: tuple[str, ...]
     next_command: str
 
@@ -121,6 +124,8 @@ def recalibrate(
         command = subject.command("recalibrate", "--layers", layers, "--data", "samples.npz")
         raise InputError(f"Scales can only be fitted to real samples. Run: {command}")
     extra = None if eval_data is None else open_samples(eval_data, reference.inputs)
+    if isinstance(eval_data, str | os.PathLike) and extra and extra.count:
+        deque(open_samples(eval_data, reference.inputs), maxlen=0)  # Bad values are refused now.
     subject = Subject.of(reference, twin, source, outputs)
     path = subject.free_name("recal") if output is None else Path(output)
     subject.check_output(path, *(extra.files if extra else ()))
@@ -152,7 +157,6 @@ def recalibrate(
         )
         if warning := _damage_elsewhere(esc, chosen, tunable, layers):
             progress.notice(warning)
-            notices.append(warning)
         if conversion.edits:
             esc.convert(conversion, [g for g in tunable if g.name in conversion.by_name])
         if not esc.interrupted:
@@ -170,15 +174,19 @@ def recalibrate(
             report = _unseen(extra, pair, set(used))
         recipes, best = [p.recipe for p in esc.proposals], esc.proposals.index(esc.best)
         cases = Answers(runtime, pair).cases(report)
+        spare = best == 0 and output is None and path.exists()
+        keep, path = (None, twin.path) if spare else ((best, path), path)
         accuracies, held_out = check_as_files(
-            runtime, pair, objective, recipes, cases, progress, (best, path)
+            runtime, pair, objective, recipes, cases, progress, keep
         )
 
     stages = tuple(
         Stage(**vars(Score.of(accuracy)), step=p.step, kept=p.kept, validation_loss=p.loss)
         for p, accuracy in zip(esc.proposals, accuracies, strict=True)
     )
-    healthy = is_healthy(accuracies[best].outputs)
+    wanting = shortfalls(accuracies[best].outputs)
+    healthy = not wanting
+    notices += [warning] if warning and wanting else []
     result = RecalibrateResult(
         subject=subject,
         output=path,
@@ -192,10 +200,9 @@ def recalibrate(
         held_out=held_out,
         in_sample=parts.in_sample,
         healthy=healthy,
+        shortfalls=tuple(wanting),
         notices=tuple(notices),
-        next_command=_next(
-            subject, path, target, healthy=healthy, partial=len(chosen) < len(tunable)
-        ),
+        next_command=_next(subject, path, healthy=healthy, partial=len(chosen) < len(tunable)),
     )
     if esc.interrupted:
         raise Interrupted(result)
@@ -227,6 +234,11 @@ def _conversion(twin: Graph, target: Target) -> Recipe:
         raise InputError(
             f"{twin.path} has integer operators that TensorRT cannot take: "
             f"{listing(node.name for node in nodes)}. Quantize it in the QDQ format only."
+        )
+    if twin.opset < 11:
+        raise InputError(
+            f"{twin.path} has opset {twin.opset}, in which onnxruntime cannot run float biases. "
+            "Export the model with opset 13 or later, and quantize that."
         )
     return tensorrt_rules.conversion(twin)
 
@@ -279,9 +291,9 @@ def _changes(pair: Pair, recipe: Recipe) -> tuple[Change, ...]:
     return tuple(change for _, change in sorted(moves, key=lambda move: -move[0]))
 
 
-def _next(subject: Subject, path: Path, target: Target, *, healthy: bool, partial: bool) -> str:
-    if healthy or target is Target.TENSORRT:
-        return subject.towards_engine(read(path))
-    if partial:
+def _next(subject: Subject, path: Path, *, healthy: bool, partial: bool) -> str:
+    if partial and not healthy:
         return subject.command("recalibrate", "--layers", ALL, quantized=path)
-    return subject.command("trace", quantized=path)
+    if healthy:
+        return subject.towards_engine(read(path))
+    return subject.command("diagnose", quantized=path)

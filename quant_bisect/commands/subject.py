@@ -57,8 +57,8 @@ class Subject:
         return next(path for path in names if path.resolve() not in self.files)
 
     def check_output(self, model: Path, *other_inputs: Path) -> None:
-        for path in (model, weights_file(model)):
-            check_output(path, [*self.files, *other_inputs])
+        check_output(model, [*self.files, *other_inputs], ".onnx")
+        check_output(weights_file(model), self.files, ".data")
 
     def towards_engine(self, quantized: Graph) -> str:
         """The command that builds this file, or that first makes it fit for TensorRT."""
@@ -119,9 +119,21 @@ def own_twin(model: Path, workdir: Path) -> Path:
     return workdir / f"{model.stem}.{hashlib.sha256(identity.encode()).hexdigest()[:8]}.int8.onnx"
 
 
+def float_beside(quantized: Path) -> Path:
+    """`model.onnx`, for `model.int8.onnx` or `model.recal.onnx`."""
+    return quantized.with_name(Path(quantized.stem).stem + quantized.suffix)
+
+
+def find_data(graph: Graph) -> Path | None:
+    """Beside the model or, for a quantized one, beside the float model that it is named after."""
+    return data_beside(graph.path) or (
+        data_beside(float_beside(graph.path)) if graph.quantized else None
+    )
+
+
 def find_samples(reference: Graph, data: Data | None, limit: int | None) -> Samples | None:
     """The data that was given, or else what lies beside the model."""
     if limit is not None and limit < 1:
         raise InputError(f"The number of samples must be at least 1, not {limit}.")
-    source = data_beside(reference.path) if data is None else data
+    source = find_data(reference) if data is None else data
     return None if source is None else open_samples(source, reference.inputs).first(limit)

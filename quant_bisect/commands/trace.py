@@ -185,9 +185,9 @@ def _next(
 ) -> str:
     if synthetic:
         return subject.command("trace", "--data", "samples.npz")
-    if not pair.twin.activations:
+    if not pair.twin.quantizers:
         return subject.command("trace", "--layers", layer or pair.probes[0].block.layer)
     if verdict is Verdict.HEALTHY:
         return subject.towards_engine(pair.twin)
     targeted = [] if target is Target.ORT else ["--target", target.value]
-    return subject.command("recalibrate", "--layers", layer or "all", *targeted)
+    return subject.command("diagnose", *targeted)

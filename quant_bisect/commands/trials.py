@@ -64,6 +64,8 @@ def check_as_files(
         files = [Path(folder, str(place), name) for place in range(len(recipes))]
         for recipe, file in zip(recipes, files, strict=True):
             write(pair.twin, recipe, file)
+        if keep:
+            runtime.open_file(files[keep[0]])  # Nothing is kept that would not load when deployed.
         measured = measure_files(runtime, pair, objective, files, cases, progress)
         if keep:
             for file in sorted(files[keep[0]].parent.iterdir(), reverse=True):

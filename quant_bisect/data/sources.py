@@ -71,7 +71,7 @@ def open_samples(data: Data, inputs: Sequence[Input]) -> Samples:
 
     source = os.fspath(data)
     function = re.fullmatch(r"(.+\.py):(\w*)", source)
-    path = Path(function[1] if function else source).expanduser()
+    path = Path(function[1] if function else source)
     if not path.exists():
         raise InputError(f"The data {path} does not exist. Give {_FORMS}.")
     if function:

@@ -28,8 +28,8 @@ class Matching:
 
     tensors: Mapping[str, str]
     layers: Mapping[Node, Node]
-    likeness: float
-    """How alike the matched layers' weights are: near 1 for a twin, near 0 for strangers."""
+    likeness: Mapping[Node, float]
+    """How alike matched layers' weights are: near 1 for a twin, and near 0 for strangers."""
 
 
 def match(reference: Flow, twin: Flow, inputs: Mapping[str, str]) -> Matching:
@@ -49,8 +49,9 @@ def match(reference: Flow, twin: Flow, inputs: Mapping[str, str]) -> Matching:
         candidates = _bucket((name for name in right if name not in taken), right.__getitem__)
         for key, names in _bucket((n for n in left if n not in tensors), left.__getitem__).items():
             tensors.update(_settle(names, candidates.get(key, [])))
-    known = [score for _, _, score in scored if score is not None]
-    return Matching(tensors, layers, float(np.median(known)) if known else 1.0)
+    return Matching(
+        tensors, layers, {ours: alike for ours, _, alike in scored if alike is not None}
+    )
 
 
 def _bucket(items: Iterable[T], key: Callable[[T], Hashable]) -> dict[Hashable, list[T]]:

@@ -164,7 +164,7 @@ def pair_up(
     flow = Flow(reference)
     if twin is reference:
         same = {name: name for name in flow.depth}
-        matching = Matching(same, {node: node for node in flow.weights}, 1.0)
+        matching = Matching(same, {node: node for node in flow.weights}, {})
         recipe = UNCHANGED.switching_off(twin.activations)
         return Pair(flow, recipe, twin, inputs, matching, {n: Counterpart(n) for n in same}, scored)
 
@@ -173,7 +173,7 @@ def pair_up(
     layers = max(len(flow.weights), len(twin_flow.weights))
     if 2 * len(matching.layers) < layers:
         raise _unrelated(reference, twin, f"only {len(matching.layers)} of {layers} layers match")
-    if matching.likeness < STRANGERS and not any_weights:
+    if np.median([*matching.likeness.values()] or [1]) < STRANGERS and not any_weights:
         raise _unrelated(reference, twin, "their layers have the same sizes but other weights")
     clamps = missing_clamps(flow, twin_flow, matching)
     twin = informed(flow, twin_flow, matching, clamps)

@@ -1,7 +1,8 @@
 """Find the residual sums of a graph from its structure."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import takewhile
 
 from quant_bisect.graph import ops
 from quant_bisect.graph.flow import Flow
@@ -31,27 +32,31 @@ def find_residuals(flow: Flow) -> Iterator[Residual]:
     A computed position or condition is added again in every layer, which the stream never is.
     """
     summed: set[str] = set()
+    forks: dict[str, str] = {}
     for node, operands in flow.operands.items():
         if node.op not in ops.SUMS or len(operands) != 2 or node.output in flow.scores:
             continue
         skip, branch = sorted(operands, key=flow.depth.__getitem__)
-        candidate = skip not in summed and flow.depth[skip] < flow.depth[branch]
+        if branch in forks and skip not in summed and skip not in forks:
+            skip, branch = branch, skip
+        fresh = skip not in summed
         summed.update(operands)
-        if candidate and (residual := _residual(flow, node, skip, branch)):
-            yield residual
+        shortcut = [node]
+        for fork in _forks(flow, skip, forks) if fresh else ():
+            if flow.depth[fork] < flow.depth[branch] and (body := _between(flow, fork, branch)):
+                if kind := _kind(flow, body):
+                    body += _memory_projections(flow, body) if kind == "cross" else []
+                    forks[node.output] = fork
+                    yield Residual(node.output, kind, frozenset(body + shortcut))
+                break
+            shortcut += filter(None, [flow.producer(fork)])
 
 
-def _residual(flow: Flow, node: Node, skip: str, branch: str) -> Residual | None:
-    shortcut = [node]
-    for fork in flow.strand(skip, _SHORTCUT):
-        if flow.depth[fork] < flow.depth[skip] - 1:
-            break
-        if body := _between(flow, fork, branch):
-            kind = _kind(flow, body)
-            body += _memory_projections(flow, body) if kind == "cross" else []
-            return Residual(node.output, kind, frozenset(body + shortcut)) if kind else None
-        shortcut += filter(None, [flow.producer(fork)])
-    return None
+def _forks(flow: Flow, skip: str, earlier: Mapping[str, str]) -> Iterator[str]:
+    """Where a branch may leave the stream. That of the previous sum, if the two are parallel."""
+    strand = flow.strand(skip, _SHORTCUT)
+    yield from takewhile(lambda name: flow.depth[name] >= flow.depth[skip] - 1, strand)
+    yield from filter(None, [earlier.get(skip)])
 
 
 def _between(flow: Flow, start: str, end: str) -> list[Node]:

@@ -49,6 +49,8 @@ def load(path: Path) -> tuple[ModelProto, Storage]:
     """Read the graph. The cost does not depend on the size of the weights."""
     model, skipped = _parse(path)
     real = path.resolve()
+    if any("\ud800" <= character <= "\udfff" for character in str(real)):
+        raise InputError(f"onnxruntime needs a path in UTF-8, which {real} is not. Rename it.")
     places = [(tensor, real, start, end - start) for tensor, (start, end) in skipped]
     places += [_locate(tensor, path) for tensor in _external_tensors(model)]
     files = tuple(dict.fromkeys([real, *(file for _, file, _, _ in places)]))

@@ -6,6 +6,7 @@ from rich.text import Text
 
 from quant_bisect.calib.esc import Step
 from quant_bisect.commands.recalibrate import RecalibrateResult, Stage
+from quant_bisect.errors import listing
 from quant_bisect.graph.encoding import Bounds
 from quant_bisect.report import terminal
 from quant_bisect.report.terminal import count, plain
@@ -17,6 +18,7 @@ _TITLES = {
     Step.CMA_ES: "after CMA-ES",
 }
 _CHANGES_SHOWN = 5
+_BROKEN_LOSS = 0.05
 
 
 def show_recalibration(console: Console, result: RecalibrateResult) -> None:
@@ -75,13 +77,11 @@ def _outcome(result: RecalibrateResult) -> Text:
             Text("The one sample both fitted and scored, so these figures prove nothing.", "yellow")
         )
     elif result.healthy:
-        lines.append(Text("The model is healthy.", "bold green"))
+        few = f" on {count(result.held_out, 'sample')}, which is few" if result.held_out < 4 else ""
+        lines.append(Text(f"The model is healthy{few}.", "bold green"))
     else:
-        agreement = (
-            "" if result.saved.top1 is None else f", top-1 agreement {result.saved.top1:.0%}"
-        )
-        state = "degraded" if result.saved.cosine >= 0.95 and not agreement else "broken"
-        verdict = f"The model is still {state}: cosine {result.saved.cosine:.3f}{agreement}. "
+        state = "degraded" if result.saved.loss < _BROKEN_LOSS else "broken"
+        verdict = f"The model is still {state}: {listing(result.shortfalls, 4)}. "
         advice = (
             "Clipping can raise the cosine alone, so check your task's metric before you ship it."
         )

@@ -9,8 +9,8 @@ from quant_bisect.commands.trace import ProbeResult, TraceResult
 from quant_bisect.report import terminal
 from quant_bisect.report.terminal import glyph, plain
 
-_FIXED_COLUMNS = 47
-"""The width of all but the label, the bar and the worst token's place."""
+_BASIC_COLUMNS = 22
+"""The width of the cosine and the mark, with their gaps."""
 
 
 def show_trace(console: Console, result: TraceResult) -> None:
@@ -37,25 +37,32 @@ def show_trace(console: Console, result: TraceResult) -> None:
 
 
 def _table(console: Console, result: TraceResult) -> Table:
+    """A narrow terminal loses the worst token, then SQNR and norm."""
     places = [_place(probe) for probe in result.probes]
-    room = console.width - _FIXED_COLUMNS - max(map(len, places))
+    details = 4 if console.width >= 72 else 2 if console.width >= 56 else 0
+    room = console.width - _BASIC_COLUMNS - {0: 0, 2: 16, 4: 25 + max(map(len, places))}[details]
     labels = [_label(console, probe, max(12, room - 6)) for probe in result.probes]
     bar = min(30, max(4, room - max(label.cell_len for label in labels)))
-    table = terminal.table(
-        "probe", "cosine", f"per {result.per}", "worst", "at", "SQNR", "norm", ""
-    )
-    table.columns[2].justify = table.columns[4].justify = "left"
+    titles = ["worst", "at", "SQNR", "norm"][4 - details :]
+    table = terminal.table("probe", "cosine", f"per {result.per}" if bar >= 11 else "", *titles, "")
+    for column in table.columns:
+        column.justify = (
+            "left" if column is table.columns[2] or column.header == "at" else column.justify
+        )
     for probe, label, place in zip(result.probes, labels, places, strict=True):
         cliff = result.cliff is not None and probe.label == result.cliff.label
         onset = result.onset is not None and probe.label == result.onset.label
         word = "cliff" if cliff else "drop" if onset else ""
+        cells = (
+            Text(f"{probe.worst[0].cosine:.2f}"),
+            Text(place, "dim"),
+            Text(terminal.decibels(probe.sqnr_db)),
+            terminal.ratio(probe.norm_ratio),
+        )
         table.add_row(
             label,
             *terminal.cosine_cells(console, probe.cosine, bar),
-            f"{probe.worst[0].cosine:.2f}",
-            Text(place, "dim"),
-            terminal.decibels(probe.sqnr_db),
-            terminal.ratio(probe.norm_ratio),
+            *cells[4 - details :],
             Text(word and f"{glyph(console, '◀', '<')} {word}", "bold red"),
             style="bold" if word else "",
         )

@@ -13,7 +13,7 @@ from quant_bisect.metrics import Array
 from quant_bisect.metrics.objective import Objective
 from quant_bisect.runtime.chain import Chain, Live
 from quant_bisect.runtime.reference import Case
-from quant_bisect.runtime.sessions import Runtime
+from quant_bisect.runtime.sessions import RunError, Runtime
 
 DEFAULT_MEMORY = 2**30
 
@@ -74,10 +74,13 @@ class Evaluator:
     def _run(self, chain: Chain, case: Case) -> list[Array]:
         start = chain.shared_with(self._base)
         known, live = self._boundaries.nearest(case, start)
-        if known < start:
-            live = self._base.run(live, known, start)
-            self._boundaries.keep(case, start, live)
-        live = chain.run(live, start)
+        try:
+            if known < start:
+                live = self._base.run(live, known, start)
+                self._boundaries.keep(case, start, live)
+            live = chain.run(live, start)
+        except RunError:
+            return case.failed()
         return [live[name] for name in self._outputs]
 
 

@@ -16,7 +16,7 @@ from quant_bisect.metrics.similarity import Similarity
 from quant_bisect.metrics.tokens import attended_keys
 from quant_bisect.progress import Progress
 from quant_bisect.runtime.chain import Chain
-from quant_bisect.runtime.sessions import Runtime
+from quant_bisect.runtime.sessions import RunError, Runtime, Session
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +25,10 @@ class Case:
 
     feed: Feed
     reference: Reference
+
+    def failed(self) -> list[Array]:
+        """What a twin that cannot run is scored as. Some integer kernels refuse a wild scale."""
+        return [np.full_like(output, np.nan) for output in self.reference.outputs]
 
 
 @dataclass(frozen=True)
@@ -85,15 +89,18 @@ def measure_files(
     progress: Progress,
 ) -> tuple[list[Accuracy], int]:
     """Each file as it will be deployed, whole and unprobed; and the number of samples."""
-    sessions = [runtime.open_file(path) for path in paths]
+    sessions = [_open_somehow(runtime, path) for path in paths]
     places = [pair.twin.outputs.index(probe.twin) for probe in pair.finals]
 
     def judge(numbered: tuple[int, Case]) -> list[Accuracy]:
         index, case = numbered
         found = []
         for session in sessions:
-            results = session(case.feed)
-            outputs = [results[place] for place in places]
+            try:
+                results = session(case.feed)
+                outputs = [results[place] for place in places]
+            except RunError:
+                outputs = case.failed()
             similarities = objective.similarities(case.reference, outputs, index)
             found.append(Accuracy(similarities, objective.loss(case.reference, outputs)))
         progress.advance()
@@ -108,3 +115,10 @@ def measure_files(
             for t, f in zip(totals, found, strict=True)
         ]
     return [Accuracy(total.outputs, total.loss / count) for total in totals], count
+
+
+def _open_somehow(runtime: Runtime, path: Path) -> Session:
+    try:
+        return runtime.open_file(path)
+    except InputError:
+        return runtime.open_file(path, literal=True)

@@ -26,7 +26,12 @@ MOST_LANES = 4
 """Each lane holds the activations of one run, so their number bounds memory."""
 MOST_THREADS_PER_LANE = 8
 _LITERAL = ("session.disable_quant_qdq", "session.disable_double_qdq_remover")
+_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 _FATAL_ONLY = 4
+
+
+class RunError(InputError):
+    """A model loads, but fails on a sample."""
 
 
 class Runtime:
@@ -76,33 +81,29 @@ class Runtime:
     def open(self, model: ModelProto, storage: Storage, *, literal: bool = False) -> Session:
         """A session for part of a stored model. If `literal`, every Q and DQ runs as written.
 
-        Weights are then dequantized on each run, which costs less than doing so for each session.
+        It does so too if onnxruntime's Q/DQ optimiser breaks the model, as it can after an edit.
         """
-        options = self._options()
-        folder = "session.model_external_initializers_file_folder_path"
-        options.add_session_config_entry(folder, str(storage.folder))
-        for key in _LITERAL if literal else ():
-            options.add_session_config_entry(key, "1")
         try:
-            session = _create(
-                model.SerializeToString(), options, ["ConstantFolding"] if literal else []
-            )
+            session = self._create(model.SerializeToString(), storage.folder, literal=literal)
         except Exception:
+            if not literal:
+                return self.open(model, storage, literal=True)
             self.open_file(storage.path)  # Blames the file, if it is the file's fault.
             raise
         return self._guarded(session, storage.path)
 
-    def open_file(self, path: Path) -> Session:
-        """A session for a whole file, optimised as it will be when it is deployed."""
+    def open_file(self, path: Path, *, literal: bool = False) -> Session:
+        """A session for a whole file, by default optimised as it will be when it is deployed."""
         try:
-            return self._guarded(_create(str(path), self._options(), []), path)
+            return self._guarded(self._create(str(path), None, literal=literal), path)
         except Exception as error:
             raise InputError(
                 f"onnxruntime {ort.__version__} cannot load {path}: {_reason(error)} "
                 "Export the model with operators and an opset that it supports."
             ) from error
 
-    def _options(self) -> Any:
+    def _create(self, model: bytes | str, folder: Path | None, *, literal: bool) -> Any:
+        """Literal weights are dequantized on each run, which costs less than for each session."""
         _share_arena()
         options = ort.SessionOptions()
         options.intra_op_num_threads = self._threads
@@ -110,7 +111,17 @@ class Runtime:
         options.enable_mem_pattern = False
         options.add_session_config_entry("session.use_env_allocators", "1")
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        return options
+        if folder:
+            options.add_session_config_entry(_WEIGHTS_FOLDER, str(folder))
+        for key in _LITERAL if literal else ():
+            options.add_session_config_entry(key, "1")
+        return ort.InferenceSession(
+            model,
+            options,
+            ["CPUExecutionProvider"],
+            enable_fallback=False,
+            disabled_optimizers=["ConstantFolding"] if literal else [],
+        )
 
     def _guarded(self, session: Any, path: Path) -> Session:
         def run(feed: Mapping[str, Any]) -> list[Any]:
@@ -118,9 +129,10 @@ class Runtime:
                 with self._free_lanes:
                     return list(session.run(None, feed))
             except Exception as error:
-                raise InputError(
+                raise RunError(
                     f"{path} cannot run on this data: {_reason(error)} "
-                    "Check the shapes and the values of the samples."
+                    "Check the shapes and the values of the samples or, if it is the quantized "
+                    "model that fails, run `qbisect diagnose` on it."
                 ) from error
 
         return run
@@ -128,16 +140,6 @@ class Runtime:
 
 def runtime_version() -> str:
     return str(ort.__version__)
-
-
-def _create(model: bytes | str, options: Any, disabled: list[str]) -> Any:
-    return ort.InferenceSession(
-        model,
-        options,
-        ["CPUExecutionProvider"],
-        enable_fallback=False,
-        disabled_optimizers=disabled,
-    )
 
 
 @cache

@@ -25,7 +25,7 @@ class Rule(Enum):
     WIDTH = "TensorRT has no kernel for this type"
     SCALE = "The scale is not a positive, finite number"
     DISAGREEMENT = "Q and DQ have different encodings"
-    SCALAR = "A scalar constant is quantized"
+    CONSTANT = "A quantized constant is a scalar, or is concatenated"
     INTEGER_OPERATOR = "The operator is QOperator or dynamic INT8, not Q/DQ"
 
 
@@ -70,8 +70,13 @@ def _broken(graph: Graph, quantizer: Quantizer) -> Iterator[Rule]:
     if not quantizer.consistent:
         yield Rule.DISAGREEMENT
     codes = graph.constant(quantizer.tensor) if quantizer.stored else None
-    if codes is not None and not codes.ndim:
-        yield Rule.SCALAR
+    if codes is not None and (not codes.ndim or _is_concatenated(graph, quantizer)):
+        yield Rule.CONSTANT
+
+
+def _is_concatenated(graph: Graph, quantizer: Quantizer) -> bool:
+    """As a class token is. The builder fails on that with no node's name."""
+    return any(node.op == "Concat" for node in graph.readers.get(quantizer.outputs[0], ()))
 
 
 def _converted(graph: Graph, quantizer: Quantizer) -> Edit:
@@ -84,7 +89,7 @@ def _converted(graph: Graph, quantizer: Quantizer) -> Edit:
         low, high = (np.nan_to_num(end, posinf=0, neginf=0) for end in (low, high))
         return SetEncoding(quantizer.name, int8.covering(low, high, symmetric=True))
     values = graph.unrounded(quantizer)
-    if values.ndim < 2 or old.block_size:
+    if values.ndim < 2 or old.block_size or _is_concatenated(graph, quantizer):
         return SwitchOff(quantizer.name)
     return SetEncoding(quantizer.name, _for_weight(int8, np.abs(values)))
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from quant_bisect.analysis.diagnosis.findings import Cause
-from quant_bisect.analysis.diagnosis.suspects import NOTABLE, Suspect
+from quant_bisect.analysis.diagnosis.suspects import Suspect
 
 HARMLESS = 0.002
 """A set that adds less than this to the loss is innocent."""
@@ -93,7 +93,7 @@ def _by_family(ranked: Sequence[Suspect]) -> list[tuple[Suspect, ...]]:
     sets = defaultdict(list)
     for suspect in ranked:
         key = suspect.family if suspect.family in first else suspect.symptom
-        sets[key if suspect.symptom and suspect.error > NOTABLE else None].append(suspect)
+        sets[key if suspect.symptom and suspect.notable else None].append(suspect)
     return [tuple(members) for members in sets.values()]
 
 

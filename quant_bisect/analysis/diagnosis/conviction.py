@@ -45,7 +45,7 @@ def accused(parts: Sequence[Part]) -> list[Charge]:
         if damage >= max(LEAST_DAMAGE, HARMLESS / 2 * len(guilty)):
             cause = guilty[0].symptom or Cause.ACCUMULATED_ROUNDING
             charges.append(Charge(cause, tuple(guilty), damage))
-    return sorted(charges, key=lambda charge: -charge.damage)
+    return charges
 
 
 def standing_out(charges: Sequence[Charge], leftover: float) -> list[Charge]:
@@ -54,7 +54,7 @@ def standing_out(charges: Sequence[Charge], leftover: float) -> list[Charge]:
     At 4 bits every quantizer does harm and many have a symptom, but none is the culprit.
     """
     by_cause = defaultdict(list)
-    for charge in charges:
+    for charge in sorted(charges, key=lambda charge: -charge.damage):
         by_cause[charge if charge.cause is Cause.ACCUMULATED_ROUNDING else charge.cause].append(
             charge
         )

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from quant_bisect.analysis.diagnosis.findings import Cause, Evidence, Fault
+from quant_bisect.analysis.diagnosis.screening import is_masked
 from quant_bisect.errors import listing
 from quant_bisect.graph.model import Quantizer, Role
 from quant_bisect.graph.pair import Pair
@@ -43,12 +44,10 @@ def _flaw(pair: Pair, quantizer: Quantizer) -> str | None:
 
 def _in_masked_scores(pair: Pair, quantizer: Quantizer) -> bool:
     """The scores after the mask, the mask itself, or the constant that fills it."""
-    twin, scores = pair.twin, pair.twin_flow.scores
-    nodes = [node for name in quantizer.outputs for node in twin.readers.get(name, ())]
+    names = [quantizer.tensor]
     if quantizer.role is not Role.ACTIVATION:
-        return any(node.output in scores for node in nodes)
-    producer = twin.producer.get(quantizer.tensor)
-    return quantizer.tensor in scores and producer is not None and producer.op != "MatMul"
+        names = [node.output for node in pair.twin.readers.get(quantizer.outputs[0], ())]
+    return any(is_masked(pair.twin_flow, name) for name in names)
 
 
 def _worst_scale(quantizer: Quantizer) -> float:

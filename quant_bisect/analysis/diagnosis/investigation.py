@@ -1,12 +1,12 @@
 """The steps of a diagnosis, cheapest first. Each works on the model as the earlier ones left it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from quant_bisect.analysis.diagnosis import mismatch
-from quant_bisect.analysis.diagnosis.bisection import Bisection
+from quant_bisect.analysis.diagnosis.bisection import Bisection, Part
 from quant_bisect.analysis.diagnosis.conviction import Charge, accused, standing_out
 from quant_bisect.analysis.diagnosis.degenerate import degenerate_faults
 from quant_bisect.analysis.diagnosis.evidence import explain
@@ -14,6 +14,7 @@ from quant_bisect.analysis.diagnosis.findings import Cause, Evidence, Fault
 from quant_bisect.analysis.diagnosis.screening import screen
 from quant_bisect.analysis.diagnosis.suspects import Suspect, activation_suspects, weight_suspects
 from quant_bisect.graph.groups import find_groups
+from quant_bisect.graph.model import Quantizer
 from quant_bisect.graph.pair import Pair
 from quant_bisect.graph.recipe import UNCHANGED, Recipe
 from quant_bisect.metrics.objective import Objective, Reference
@@ -28,7 +29,13 @@ HEALTHY_LOSS = 0.02
 FEWEST_TRIALS, MOST_TRIALS = 24, 200
 TRIAL_WORK = 2e9
 """Small models get more trials: as many as move this many values."""
+TOGETHER = 4
+"""If the innocent do this many times more harm together than apart, they are searched again."""
+_SAME_GRAPH = 1e-5
 _CONSEQUENCES = (Cause.CLIPPING, Cause.DATA_MISMATCH, Cause.ACCUMULATED_ROUNDING)
+
+Measure = Callable[[Sequence[Sequence[Quantizer]]], Sequence[float]]
+"""The damage of each set of quantizers."""
 
 
 class Investigation:
@@ -49,6 +56,8 @@ class Investigation:
         self._faults = list(degenerate_faults(pair))
         self._cases: Sequence[Case] = ()
         self._budget = FEWEST_TRIALS
+        self._all_off = UNCHANGED.switching_off(pair.twin.quantizers.values())
+        self._all_off_loss: float | None = None
         self.suspects: Sequence[Suspect] = ()
         self.trials = 0
 
@@ -73,72 +82,112 @@ class Investigation:
         work = len(self._cases) * (seen.volume + pair.twin.storage.path.stat().st_size)
         self._budget = int(np.clip(TRIAL_WORK / work, FEWEST_TRIALS, MOST_TRIALS))
 
+        if mismatch.visible_differences(pair):
+            self._compare_graphs(_SAME_GRAPH)
         if shipped.mean() >= NEGLIGIBLE_LOSS:
-            self._search(float(shipped[worst].mean()), healthy=shipped.mean() < HEALTHY_LOSS)
+            loss, healthy = float(shipped[worst].mean()), bool(shipped.mean() < HEALTHY_LOSS)
+            found = self._search(loss)
+            self._faults += self._notable(found, cases, loss, healthy=healthy)
         if fault := mismatch.saturation(
             self._evaluator, self._cured(), seen.saturation, self._cases
         ):
             self._faults = [f for f in self._faults if f.cause is not fault.cause] + [fault]
         return sorted(self._faults, key=lambda fault: -(fault.damage or 0))
 
-    def _search(self, shipped: float, *, healthy: bool) -> None:
-        pair, known = self._pair, len(self._faults)
-        unrounded = self._cured().switching_off(pair.twin.activations)
-        literal, by_weights = self._losses([self._cured(), unrounded])
-        if shipped - literal > max(mismatch.LEAST_RUNTIME_DAMAGE, literal):
-            fault = mismatch.fusion_mismatch(
-                self._runtime, pair, self._cured(), self._cases[0], shipped - literal
+    def _search(self, shipped: float) -> list[Fault]:
+        """The faults of quantizers. A mismatch that turns up on the way is recorded at once."""
+        pair, recipe = self._pair, self._cured()
+        unrounded = recipe.switching_off(pair.twin.activations)
+        literal, by_weights = self._losses([recipe, unrounded])
+        if (gap := shipped - literal) > max(mismatch.LEAST_RUNTIME_DAMAGE, literal):
+            self._faults.append(
+                mismatch.fusion_mismatch(self._runtime, pair, recipe, self._cases[0], gap)
             )
-            self._faults.append(fault)
-        charges, floor = [], 0.0
+        suspects, parts = list(self.suspects), []
         if by_weights >= NEGLIGIBLE_LOSS:
-            all_off = unrounded.switching_off(pair.twin.quantizers.values())
-            if (floor := self._losses([all_off])[0]) >= max(NEGLIGIBLE_LOSS, by_weights / 4):
-                self._faults.append(
-                    mismatch.graph_mismatch(self._runtime, pair, all_off, self._cases[0], floor)
-                )
-            weights = [
-                s for s in weight_suspects(pair, self._seed) if self._cured().encoding(s.witness)
-            ]
-            charges += self._bisect("weights", weights, all_off)
-        charges += self._bisect("activations", self.suspects, _without(unrounded, charges))
+            self._compare_graphs(max(NEGLIGIBLE_LOSS, by_weights / 4))
+            weights = [s for s in weight_suspects(pair, self._seed) if recipe.encoding(s.witness)]
+            suspects += weights
+            parts += self._bisect("the weights", weights, self._only_on(self._all_off))
+        parts += self._bisect(
+            "the activations", self.suspects, self._only_on(_without(unrounded, accused(parts)))
+        )
 
-        self._progress.stage("Switching the guilty off")
-        leftover = self._losses([_without(self._cured(), charges)])[0] if charges else literal
-        kept = standing_out(sorted(charges, key=lambda c: -c.damage), max(leftover - floor, 0))
+        charges, floor = accused(parts), self._all_off_loss or 0.0
+        left = self._evaluator.losses([_without(recipe, charges)], self._cases)[0]
+        leftover = float(left.mean())
+        explained = sum(part.damage for part in parts) - sum(charge.damage for charge in charges)
+        explained += by_weights * (by_weights < NEGLIGIBLE_LOSS)
+        if np.median(left) - floor > max(HEALTHY_LOSS, TOGETHER * explained):
+            rest = [s for s in suspects if all(s not in charge.suspects for charge in charges)]
+            measure = self._all_but(_without(recipe, charges), leftover)
+            charges += accused(self._bisect("what harms only together", rest, measure))
+            leftover = self._losses([_without(recipe, charges)])[0]
+
+        kept = standing_out(charges, max(leftover - floor, 0))
         if _without(UNCHANGED, kept).by_name != _without(UNCHANGED, charges).by_name:
-            leftover = self._losses([_without(self._cured(), kept)])[0]
+            leftover = self._losses([_without(recipe, kept)])[0]
         found = [explain(pair, charge) for charge in kept]
         if leftover - floor >= HEALTHY_LOSS:
             found.append(self._accumulated(leftover - floor))
-        if any(fault.cause is Cause.GRAPH_MISMATCH for fault in self._faults[known:]):
+        return found
+
+    def _notable(
+        self, found: Sequence[Fault], cases: Sequence[Case], shipped: float, *, healthy: bool
+    ) -> list[Fault]:
+        """Not what follows from a changed graph, nor plain rounding that tipped one close decision.
+        In a healthy model, only a clear culprit."""
+        if any(fault.cause is Cause.GRAPH_MISMATCH for fault in self._faults):
             found = [fault for fault in found if fault.cause not in _CONSEQUENCES]
+        named = [fault for fault in found if fault.cause is not Cause.ACCUMULATED_ROUNDING]
         if healthy:
-            clear = (f for f in found if f.cause is not Cause.ACCUMULATED_ROUNDING)
-            found = [
-                fault for fault in clear if (fault.damage or 0) >= max(shipped / 2, NEGLIGIBLE_LOSS)
-            ]
-        self._faults += found
+            return [f for f in named if (f.damage or 0) >= max(shipped / 2, NEGLIGIBLE_LOSS)]
+        if len(named) < len(found) and len(self._cases) > 2:
+            recipe = self._cured().switching_off(q for fault in named for q in fault.quantizers)
+            if np.median(self._evaluator.losses([recipe], cases)) < NEGLIGIBLE_LOSS / 2:
+                return named
+        return list(found)
 
-    def _bisect(self, title: str, suspects: Sequence[Suspect], none_on: Recipe) -> list[Charge]:
-        """A set's damage is how far it moves the outputs from those of `none_on`."""
-        evaluator = self._evaluator
-        evaluator.rebase(none_on)
+    def _compare_graphs(self, tolerance: float) -> None:
+        if self._all_off_loss is None:
+            self._all_off_loss = loss = self._losses([self._all_off])[0]
+            if loss >= tolerance:
+                case = self._cases[0]
+                self._faults.append(
+                    mismatch.graph_mismatch(self._runtime, self._pair, self._all_off, case, loss)
+                )
 
-        def rebased(case: Case) -> Case:
-            return Case(case.feed, Reference(evaluator.outputs(none_on, case), case.reference.keys))
-
-        cases = list(self._runtime.map(rebased, self._cases)) if suspects else []
+    def _bisect(self, title: str, suspects: Sequence[Suspect], measure: Measure) -> list[Part]:
         bisection, spent = Bisection(suspects, thorough=self._budget > 2 * FEWEST_TRIALS), 0
-        self._progress.stage(f"Bisecting the {title}", self._budget)
+        self._progress.stage(f"Bisecting {title}", self._budget)
         while spent < self._budget and (sets := bisection.ask()):
-            names = ({q.name for suspect in chosen for q in suspect.quantizers} for chosen in sets)
-            recipes = [Recipe(tuple(e for e in none_on.edits if e.name not in on)) for on in names]
-            bisection.tell(evaluator.losses(recipes, cases).mean(axis=1).tolist())
+            bisection.tell(measure([[q for s in chosen for q in s.quantizers] for chosen in sets]))
             spent += len(sets)
             self._progress.advance(len(sets))
-        self.trials += spent
-        return accused(bisection.parts)
+        return bisection.parts
+
+    def _only_on(self, none_on: Recipe) -> Measure:
+        """A set's damage is how far switching it on moves the outputs."""
+        self._evaluator.rebase(none_on)
+
+        def rebased(case: Case) -> Case:
+            return Case(
+                case.feed, Reference(self._evaluator.outputs(none_on, case), case.reference.keys)
+            )
+
+        def switched_on(quantizers: Sequence[Quantizer]) -> Recipe:
+            names = {quantizer.name for quantizer in quantizers}
+            return Recipe(tuple(edit for edit in none_on.edits if edit.name not in names))
+
+        cases = list(self._runtime.map(rebased, self._cases))
+        return lambda sets: self._losses([switched_on(chosen) for chosen in sets], cases)
+
+    def _all_but(self, all_on: Recipe, loss: float) -> Measure:
+        """A set's damage is how much of `loss` goes when it is switched off."""
+        self._evaluator.rebase(all_on)
+        return lambda sets: [
+            loss - left for left in self._losses([all_on.switching_off(s) for s in sets])
+        ]
 
     def _weigh_degenerate(self) -> None:
         """They are faults whatever they do on this data. What they do decides their order."""
@@ -169,9 +218,9 @@ class Investigation:
             q for f in self._faults if f is not but for q in f.quantizers
         )
 
-    def _losses(self, recipes: Sequence[Recipe]) -> list[float]:
+    def _losses(self, recipes: Sequence[Recipe], cases: Sequence[Case] = ()) -> list[float]:
         self.trials += len(recipes)
-        return list(self._evaluator.losses(recipes, self._cases).mean(axis=1).tolist())
+        return list(self._evaluator.losses(recipes, cases or self._cases).mean(axis=1).tolist())
 
 
 def _without(recipe: Recipe, charges: Sequence[Charge]) -> Recipe:

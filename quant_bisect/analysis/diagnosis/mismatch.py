@@ -8,7 +8,8 @@ from quant_bisect.analysis.diagnosis.findings import Cause, Evidence, Fault
 from quant_bisect.analysis.diagnosis.saturation import Kernel, emulated_loss
 from quant_bisect.analysis.probing import measure_probes, zoomed_probes
 from quant_bisect.graph import ops
-from quant_bisect.graph.pair import Pair, Probe
+from quant_bisect.graph.model import Node
+from quant_bisect.graph.pair import STRANGERS, Pair, Probe
 from quant_bisect.graph.recipe import Recipe
 from quant_bisect.graph.segments import cut
 from quant_bisect.graph.selectors import Selection
@@ -20,9 +21,24 @@ from quant_bisect.runtime.evaluator import Evaluator
 from quant_bisect.runtime.reference import Case
 from quant_bisect.runtime.sessions import Runtime
 
-SATURATING = 0.005
+SATURATING = 0.02
 """The relative error in a layer's output from which its saturation is emulated."""
-LEAST_RUNTIME_DAMAGE = 0.02
+LEAST_RUNTIME_DAMAGE = 0.04
+
+
+def visible_differences(pair: Pair) -> list[Node]:
+    """The Relu and Clip nodes that the twin has lost, and layers with other weights."""
+    lost = [
+        node
+        for node in pair.reference.operands
+        if node.op in ops.CLAMPS
+        and node.output not in pair.matching.tensors
+        and (counterpart := pair.counterparts.get(node.output))
+        and counterpart.clip is None
+    ]
+    return lost + [
+        node for node, likeness in pair.matching.likeness.items() if likeness < STRANGERS
+    ]
 
 
 def graph_mismatch(runtime: Runtime, pair: Pair, all_off: Recipe, case: Case, loss: float) -> Fault:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from quant_bisect.graph import ops
 from quant_bisect.graph.flow import Flow
 from quant_bisect.metrics.spread import Spread
 
@@ -26,14 +25,13 @@ class Lineage:
     def ancestors(self, name: str) -> list[str]:
         """The tensor, and those that carried its outliers, back to the first."""
         line, peak = [name], self.spreads[name].peak
-        while not self._joins(line[-1]):
+        while True:
             parents = [p for p in self._parents(line[-1]) if is_spiky(self.spreads[p])]
             parent = max(parents, key=lambda p: self.spreads[p].peak, default=None)
             if parent is None or self.spreads[parent].peak < peak / SAME_OUTLIER:
-                break
+                return line
             line.append(parent)
             peak = max(peak, self.spreads[parent].peak)
-        return line
 
     def families(self, names: Sequence[str]) -> dict[str, str]:
         """For each tensor, the birth of the largest outlier whose line its own line meets."""
@@ -43,21 +41,6 @@ class Lineage:
             first = next((birth[tensor] for tensor in line if tensor in birth), line[-1])
             birth = dict.fromkeys(line, first) | birth
         return birth
-
-    def is_mixture(self, name: str) -> bool:
-        """Whether unlike values were joined here, or given unlike units after the last layer."""
-        node = self.flow.producer(list(self.flow.strand(name, ops.RESHAPES | ops.COPIES))[-1])
-        last = self.flow.depth.get(name) == max(self.flow.depth.values())
-        return node is not None and (self._joins(name) or (last and node.op == "Mul"))
-
-    def _joins(self, name: str) -> bool:
-        """A Concat whose largest part is large throughout, and not itself a few outliers."""
-        node = self.flow.producer(list(self.flow.strand(name, ops.RESHAPES | ops.COPIES))[-1])
-        if node is None or node.op != "Concat":
-            return False
-        peak = self.spreads[name].peak
-        parts = [self.spreads[n] for n in self.flow.operands[node] if n in self.spreads]
-        return not any(part.peak > peak / 2 and is_spiky(part) for part in parts)
 
     def _parents(self, name: str) -> Iterator[str]:
         """The nearest tensors upstream that were screened."""

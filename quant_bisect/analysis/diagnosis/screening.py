@@ -1,19 +1,21 @@
 """One pass with activations unrounded, reduced to a sample of every quantized tensor."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from quant_bisect.analysis.diagnosis.saturation import Kernel, kernels_at_risk
 from quant_bisect.data import Feed
 from quant_bisect.graph import ops
+from quant_bisect.graph.flow import Flow
 from quant_bisect.graph.groups import Group
 from quant_bisect.graph.model import Graph, Quantizer
 from quant_bisect.graph.pair import Pair
 from quant_bisect.graph.recipe import Recipe
 from quant_bisect.graph.segments import cut
+from quant_bisect.metrics.slices import small_slice
 from quant_bisect.metrics.spread import Spread
 from quant_bisect.progress import Progress
 from quant_bisect.runtime.chain import Chain
@@ -22,7 +24,7 @@ from quant_bisect.runtime.sessions import Runtime
 VALUES = 2**16
 """Kept of each tensor, over all the samples."""
 KERNEL_ROWS = 64
-_FILL_IN_SCORES, _FILL_ANYWHERE = -1e3, -1e8
+FILL_IN_SCORES, _FILL_ANYWHERE = -1e3, -1e8
 
 
 @dataclass(frozen=True)
@@ -31,10 +33,22 @@ class Screen:
     """For the tensor of each group's `witness`, and for each probe. Mask fills are set to zero."""
     fills: Mapping[str, float]
     """The mask fill in each tensor that had one."""
+    sliced: frozenset[str]
+    """The tensors that join or rescale values so that some slice is far smaller than the rest."""
     saturation: Mapping[Kernel, float]
     """Each layer's relative error on a CPU without VNNI."""
     volume: int
     """How many values the tensors of one sample held."""
+
+
+@dataclass
+class _Seen:
+    """What one sample showed."""
+
+    spreads: dict[str, Spread] = field(default_factory=dict)
+    sliced: list[str] = field(default_factory=list)
+    errors: dict[Kernel, float] = field(default_factory=dict)
+    volume: int = 0
 
 
 def witness(graph: Graph, group: Group) -> Quantizer:
@@ -71,40 +85,66 @@ def screen(
     segments = cut(twin, [probe.twin for probe in pair.probes], wanted)
     chain = Chain.of(runtime, twin, segments, recipe.switching_off(twin.activations), literal=True)
 
-    def observe(numbered: tuple[int, Feed]) -> tuple[dict[str, Spread], dict[Kernel, float], int]:
+    mixing = {name for name in exposed if _may_mix(flow, name)}
+
+    def observe(numbered: tuple[int, Feed]) -> _Seen:
         rng = np.random.default_rng([seed, numbered[0]])
-        spreads, errors, volume = {}, {}, 0
+        seen = _Seen()
         for names, layers, live in zip(tensors, kernels, chain.watch(numbered[1]), strict=True):
             for name in names:
                 if (value := live[exposed[name]]).size:
-                    spreads[name] = Spread.draw(
+                    seen.spreads[name] = Spread.draw(
                         value, flow.layout(name).axis, VALUES // len(feeds), rng
                     )
-                    volume += value.size
+                    seen.volume += value.size
+                    if name in mixing and small_slice(value):
+                        seen.sliced.append(name)
             for kernel in layers:
-                errors[kernel] = kernel.error(
+                seen.errors[kernel] = kernel.error(
                     live[kernel.layer.inputs[0]], KERNEL_ROWS // len(feeds) + 1
                 )
         progress.advance()
-        return spreads, errors, volume
+        return seen
 
     parts: defaultdict[str, list[Spread]] = defaultdict(list)
     saturation: defaultdict[Kernel, float] = defaultdict(float)
+    votes: Counter[str] = Counter()
     volume = 0
-    for found, errors, size in runtime.map(observe, enumerate(feeds)):
-        volume += size // len(feeds)
-        for name, spread in found.items():
+    for seen in runtime.map(observe, enumerate(feeds)):
+        volume += seen.volume // len(feeds)
+        votes.update(seen.sliced)
+        for name, spread in seen.spreads.items():
             parts[name].append(spread)
-        for kernel, error in errors.items():
+        for kernel, error in seen.errors.items():
             saturation[kernel] += error / len(feeds)
 
     spreads, fills = {}, {}
     for name, spread in ((name, Spread.joined(drawn)) for name, drawn in parts.items()):
-        scores = name in flow.scores or any(r.op in ops.SOFTMAXES for r in flow.readers[name])
-        filled = spread.values < (_FILL_IN_SCORES if scores else _FILL_ANYWHERE)
+        filled = spread.values < (FILL_IN_SCORES if is_masked(flow, name) else _FILL_ANYWHERE)
         if filled.any():
             fills[name] = float(spread.values.min())
         spreads[name] = replace(
             spread, values=np.where(filled | ~np.isfinite(spread.values), 0, spread.values)
         )
-    return Screen(spreads, fills, dict(saturation), volume)
+    sliced = frozenset(name for name, count in votes.items() if 2 * count >= len(feeds))
+    return Screen(spreads, fills, sliced, dict(saturation), volume)
+
+
+def is_masked(flow: Flow, name: str) -> bool:
+    """Whether it goes into a Softmax after an Add or a Where, or is what they put in."""
+    if name not in flow.scores and not any(r.op in ops.SOFTMAXES for r in flow.readers[name]):
+        return False
+    makers = map(flow.producer, flow.strand(name, ops.RESHAPES | ops.COPIES | {"Mul", "Div"}))
+    return not flow.depth.get(name) or any(node and node.op in ("Add", "Where") for node in makers)
+
+
+def _may_mix(flow: Flow, name: str) -> bool:
+    """Whether it comes from a Concat, or from a Mul that only an output's reshaping follows."""
+    sources = [
+        flow.producer(n) for n in flow.strand(name, ops.MOVES | ops.COPIES | ops.ELEMENTWISE)
+    ]
+    outputs = (
+        flow.strand(flow.graph.source(n), ops.MOVES | ops.COPIES) for n in flow.graph.outputs
+    )
+    final = any(name in strand for strand in outputs)
+    return any(node and (node.op == "Concat" or (final and node.op == "Mul")) for node in sources)

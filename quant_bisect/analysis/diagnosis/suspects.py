@@ -3,14 +3,14 @@
 A symptom proves nothing. It orders the search, and names the cause once the search has shown guilt.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from quant_bisect.analysis.diagnosis.findings import Cause
 from quant_bisect.analysis.diagnosis.outliers import Lineage, is_spiky
-from quant_bisect.analysis.diagnosis.screening import Screen, witness
+from quant_bisect.analysis.diagnosis.screening import FILL_IN_SCORES, Screen, is_masked, witness
 from quant_bisect.graph import ops
 from quant_bisect.graph.encoding import Encoding
 from quant_bisect.graph.groups import Group
@@ -26,6 +26,8 @@ BULK = 0.15
 LOST_MASS = 0.03
 UNEVEN = 4
 """How many times smaller a weight's error must be per channel for granularity to be the cause."""
+DEAD = 1e-5
+"""An output channel this much smaller than the largest has been pruned."""
 NOTABLE = 2e-3
 
 
@@ -52,14 +54,18 @@ class Suspect:
         return self.rounding + self.clipping
 
     @property
+    def notable(self) -> bool:
+        """A small slice can be ruined with next to no error in the tensor as a whole."""
+        return self.error > NOTABLE or self.symptom is Cause.MIXED_RANGES
+
+    @property
     def encoding(self) -> Encoding:
         return self.witness.encoding
 
     @property
     def outside(self) -> Array:
         """Which values are clipped."""
-        (low, high), slack = self.encoding.bounds, float(self.encoding.scale.max())
-        return np.asarray((self.spread.values < low - slack) | (self.spread.values > high + slack))
+        return np.asarray(_clipped(self.encoding, self.spread.values) != self.spread.values)
 
     @property
     def slack(self) -> float:
@@ -92,8 +98,11 @@ def weight_suspects(pair: Pair, seed: int) -> Iterator[Suspect]:
         if rounded is None or not exact.size:
             continue
         exact, rounded = (by_channel(twin, quantizer, x) for x in (exact, rounded))
+        peaks = np.abs(exact).max(axis=1)
+        if (alive := peaks > DEAD * peaks.max()).any() and not alive.all():
+            exact, rounded = exact[alive], rounded[alive]
         spread = Spread.draw(np.nan_to_num(exact), -1, 2**16, rng)
-        clipped = np.clip(spread.values, *quantizer.encoding.bounds)
+        clipped = _clipped(quantizer.encoding, spread.values)
         clipping = spread.error(clipped)
         error = spread.error(np.nan_to_num(rounded[spread.tokens]).ravel().astype(np.float32))
         suspect = Suspect((quantizer,), quantizer, spread, max(error - clipping, 0), clipping)
@@ -113,15 +122,22 @@ def _errors(encoding: Encoding, spread: Spread) -> tuple[float, float]:
     if not encoding.per_tensor:
         widest = Encoding.unit(encoding.dtype)
         encoding = widest.covering(*encoding.bounds, symmetric=encoding.symmetric)
-    clipped = np.clip(spread.values, *encoding.bounds)
+    clipped = _clipped(encoding, spread.values)
     rounded = spread.values + (encoding.fake_quantize(spread.values) - clipped)
     return spread.error(rounded), spread.error(clipped)
+
+
+def _clipped(encoding: Encoding, values: Array) -> Array:
+    """Up to half a step beyond the range, a value is only rounded."""
+    (low, high), half = encoding.bounds, float(encoding.scale.max()) / 2
+    with np.errstate(over="ignore"):
+        return np.asarray(np.clip(values, np.float32(low - half), np.float32(high + half)))
 
 
 def _symptom(pair: Pair, screen: Screen, suspect: Suspect) -> Cause | None:
     flow, name = pair.twin_flow, suspect.witness.tensor
     low = suspect.encoding.bounds.low
-    fill = screen.fills.get(name, low if name in flow.scores and low < -1e3 else 0)
+    fill = screen.fills.get(name, low if is_masked(flow, name) and low < FILL_IN_SCORES else 0)
     if fill and low < 10 * -suspect.spread.peak:
         return Cause.MASK_CONSTANT
     if suspect.clipping > suspect.rounding:
@@ -131,6 +147,8 @@ def _symptom(pair: Pair, screen: Screen, suspect: Suspect) -> Cause | None:
         return Cause.SOFTMAX_UNDERFLOW if lost_mass(suspect) > LOST_MASS else None
     if suspect.slack > TOO_WIDE:
         return Cause.DATA_MISMATCH
+    if name in screen.sliced:
+        return Cause.MIXED_RANGES
     return Cause.ACTIVATION_OUTLIERS if is_spiky(suspect.spread) else None
 
 
@@ -170,19 +188,17 @@ def _with_shifted_data(pair: Pair, suspects: Sequence[Suspect]) -> list[Suspect]
 
 
 def _with_origins(pair: Pair, screen: Screen, suspects: Sequence[Suspect]) -> Iterator[Suspect]:
-    """Outliers that descend from one another are one fault, and if they are made by putting unlike
-    values side by side, that fault is mixed ranges."""
-    spiky = [s for s in suspects if s.symptom is Cause.ACTIVATION_OUTLIERS and s.error > NOTABLE]
-    lineage = Lineage(pair.twin_flow, spreads_by_tensor(screen, suspects))
+    """Outliers that descend from one another are one fault. Those that descend from a mixture of
+    ranges are that fault."""
+    spiky = [s for s in suspects if s.symptom is Cause.ACTIVATION_OUTLIERS and s.notable]
+    shared = {q.tensor: suspect.spread for suspect in suspects for q in suspect.quantizers}
+    lineage = Lineage(pair.twin_flow, {**shared, **screen.spreads})
     births = lineage.families([suspect.witness.tensor for suspect in spiky])
     for suspect in suspects:
         if suspect.symptom is Cause.ACTIVATION_OUTLIERS:
-            name = suspect.witness.tensor
-            birth = births.get(name) or lineage.ancestors(name)[-1]
-            symptom = Cause.MIXED_RANGES if lineage.is_mixture(birth) else suspect.symptom
-            suspect = replace(suspect, symptom=symptom, origin=birth)
+            line = lineage.ancestors(suspect.witness.tensor)
+            if screen.sliced.isdisjoint(line):
+                suspect = replace(suspect, origin=births.get(line[0], line[-1]))
+            else:
+                suspect = replace(suspect, symptom=Cause.MIXED_RANGES)
         yield suspect
-
-
-def spreads_by_tensor(screen: Screen, suspects: Sequence[Suspect]) -> Mapping[str, Spread]:
-    return {**screen.spreads, **{q.tensor: s.spread for s in suspects for q in s.quantizers}}

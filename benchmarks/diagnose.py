@@ -1,0 +1,54 @@
+"""`qbisect diagnose` in float passes of one sample, and beside onnxsim's per-quantizer sweep."""
+
+import argparse
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.timing import cost, qbisect
+
+SWEEP = """
+import sys, numpy, onnx, onnxsim
+feeds = [dict(numpy.load(file)) for file in sys.argv[2:]]
+onnxsim.analyze_activation_sensitivity(onnx.load(sys.argv[1]), feeds)
+"""
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="as `python -m fixtures --calibrate` writes it")
+    parser.add_argument("--samples", type=int, default=32, help="given to qbisect; the rest score")
+    parser.add_argument("--onnxsim", metavar="PYTHON", help="a Python that has onnxsim")
+    args = parser.parse_args()
+    model, twin, data = (
+        args.folder.resolve() / f"model.{end}" for end in ("onnx", "int8.onnx", "samples")
+    )
+    files = sorted(data.iterdir())
+
+    with tempfile.TemporaryDirectory() as scratch:
+        words = [model, "--samples", args.samples, "--json", "found.json", "-o", "cured.onnx"]
+        ours = qbisect("diagnose", *words, cwd=scratch)
+        one_pass = float(cost(sys.executable, "-m", "benchmarks.bare", data, 5, model).stdout) / 5
+        print(f"qbisect {ours}, or {ours.seconds / one_pass:.0f} float passes")
+        if args.onnxsim:
+            print(f"onnxsim {cost(args.onnxsim, '-c', SWEEP, model, *files[:2])}, on 2 samples")
+        found = json.loads(Path(scratch, "found.json").read_text())
+        for finding in found["findings"]:
+            born = finding["evidence"].get("born_in", "")
+            print(f"  {finding['cause']}, {len(finding['tensors'])} tensors {born}")
+
+        from benchmarks import scoring
+
+        feeds = scoring.load_feeds(files[args.samples :])
+        expected = scoring.outputs(model, feeds)
+        for title, path in (("as quantized", twin), ("cured", Path(scratch, "cured.onnx"))):
+            actual = scoring.outputs(path, feeds)
+            figures = f"cosine {scoring.cosine(expected, actual):.3f}"
+            if found["before"]["top1"] is not None:
+                figures += f", top-1 agreement {scoring.agreement(expected, actual):.0%}"
+            print(f"{title}, on {len(feeds)} other samples: {figures}")
+
+
+if __name__ == "__main__":
+    main()
