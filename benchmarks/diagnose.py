@@ -11,7 +11,7 @@ from benchmarks.timing import cost, qbisect
 SWEEP = """
 import sys, numpy, onnx, onnxsim
 feeds = [dict(numpy.load(file)) for file in sys.argv[2:]]
-onnxsim.analyze_activation_sensitivity(onnx.load(sys.argv[1]), feeds)
+onnxsim.analyze_activation_sensitivity(onnx.load(sys.argv[1]), feeds, groups="node")
 """
 
 

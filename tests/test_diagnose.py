@@ -29,7 +29,9 @@ def only_on(path, tensor):
     source = {n.output[0]: n.input[0] for n in model.graph.node if n.op_type == "QuantizeLinear"}
     for node in model.graph.node:
         if node.op_type == "DequantizeLinear" and source.get(node.input[0], tensor) != tensor:
-            node.CopyFrom(onnx.helper.make_node("Identity", [source[node.input[0]]], node.output))
+            name = source[node.input[0]]
+            op = "Relu" if name.startswith("relu") else "Identity"
+            node.CopyFrom(onnx.helper.make_node(op, [name], node.output))
     onnx.save(model, "one.onnx")
     return "one.onnx"
 
