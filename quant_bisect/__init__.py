@@ -16,8 +16,11 @@ if TYPE_CHECKING:
     from quant_bisect.commands.build import BuildResult, build
     from quant_bisect.commands.demo import DemoResult, demo
     from quant_bisect.commands.diagnose import DiagnoseResult, diagnose
+    from quant_bisect.commands.gate import GateResult, gate
     from quant_bisect.commands.recalibrate import Interrupted, RecalibrateResult, recalibrate
     from quant_bisect.commands.trace import TraceResult, trace
+    from quant_bisect.report.pages import write_html
+    from quant_bisect.testing import assert_gate
 else:
     _HOMES = {
         "analysis.diagnosis.findings": ("Cause",),
@@ -25,6 +28,9 @@ else:
         "commands.build": ("BuildResult", "build"),
         "commands.demo": ("DemoResult", "demo"),
         "commands.diagnose": ("DiagnoseResult", "diagnose"),
+        "commands.gate": ("GateResult", "gate"),
+        "report.pages": ("write_html",),
+        "testing": ("assert_gate",),
         "commands.recalibrate": ("Interrupted", "RecalibrateResult", "recalibrate"),
         "commands.trace": ("TraceResult", "trace"),
     }
@@ -41,15 +47,19 @@ __all__ = [
     "Cause",
     "DemoResult",
     "DiagnoseResult",
+    "GateResult",
     "InputError",
     "Interrupted",
     "Progress",
     "RecalibrateResult",
     "TraceResult",
     "Verdict",
+    "assert_gate",
     "build",
     "demo",
     "diagnose",
+    "gate",
     "recalibrate",
     "trace",
+    "write_html",
 ]

@@ -1,6 +1,7 @@
 """The one exception that callers need to know."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
 from itertools import islice
 from typing import TypeVar
 
@@ -17,6 +18,11 @@ def listing(names: Iterable[object], limit: int = 12) -> str:
     shown = ", ".join(map(str, islice(rest, limit)))
     more = sum(1 for _ in rest)
     return f"{shown} and {more} more" if more else shown or "nothing"
+
+
+def suggestion(word: str, known: Sequence[str]) -> str:
+    near = get_close_matches(word.lower(), known, 1)
+    return f"Did you mean {near[0]}?" if near else f"Choose from: {listing(known, 40)}."
 
 
 def one_of(choices: Iterable[T], value: object, what: str) -> T:

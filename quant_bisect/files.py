@@ -32,9 +32,13 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another place.") from error
 
 
-def write_json(path: Path, document: object) -> None:
+def write_text(path: Path, text: str) -> None:
     with atomic(path) as stream:
-        stream.write(json.dumps(document, indent=1, ensure_ascii=False).encode() + b"\n")
+        stream.write(text.encode(errors="backslashreplace"))
+
+
+def write_json(path: Path, document: object) -> None:
+    write_text(path, json.dumps(document, indent=1, ensure_ascii=False) + "\n")
 
 
 def check_output(path: Path, inputs: Iterable[Path], kind: str) -> None:

@@ -73,7 +73,7 @@ class Esc:
         self._journal, self._progress = journal, progress
         self._fits: dict[Group, Fit] = {}
         self.interrupted = False
-        self.evaluations = 0
+        self.generations: list[tuple[float, ...]] = []
         self.searched: Sequence[Group] = ()
         self.proposals = [
             Proposal(Step.BEFORE, UNCHANGED, self._losses("before", [UNCHANGED], choose)[0])
@@ -88,15 +88,23 @@ class Esc:
         recipe = UNCHANGED.switching_off(q for group in groups for q in group.members)
         return float(self._losses(key, [recipe], self._choose).mean()) / self.proposals[0].loss
 
-    def convert(self, conversion: Recipe, groups: Sequence[Group]) -> None:
-        """Adopt edits that a target needs, whatever they cost, with these groups fitted again."""
-        options = [conversion, *self._refitted(conversion, groups)]
-        self._propose(Step.CONVERTED, options, required=True)
+    def run(
+        self,
+        conversion: Recipe,
+        converted: Sequence[Group],
+        chosen: Sequence[Group],
+        evaluations: int,
+    ) -> None:
+        """A target's `conversion` is adopted whatever it costs, with its groups fitted again."""
+        if conversion.edits:
+            options = [conversion, *self._refitted(conversion, converted)]
+            self._propose(Step.CONVERTED, options, required=True)
+        if not self.interrupted:
+            self._propose(Step.MSE, self._refitted(self.best.recipe, chosen))
+        if evaluations and not self.interrupted:
+            self._evolve(chosen, evaluations)
 
-    def fit_layers(self, groups: Sequence[Group]) -> None:
-        self._propose(Step.MSE, self._refitted(self.best.recipe, groups))
-
-    def evolve(self, groups: Sequence[Group], evaluations: int) -> None:
+    def _evolve(self, groups: Sequence[Group], evaluations: int) -> None:
         """Scale the most damaging grids about their zero points. Each generation is scored on the
         next few samples, so that the search cannot learn any of them."""
         twin, base, evolution = self._evaluator.pair.twin, self.best.recipe, None
@@ -109,10 +117,10 @@ class Esc:
             for generation in range(generations):
                 recipes = [_scaled(twin, base, self.searched, x) for x in evolution.ask()]
                 losses = self._losses(f"generation {generation}", recipes, self._cases(generation))
-                evolution.tell(losses.mean(axis=1).tolist())
-                self.evaluations += len(recipes)
+                self.generations.append(tuple(losses.mean(axis=1).tolist()))
+                evolution.tell(self.generations[-1])
                 self._progress.advance(len(recipes))
-        if evolution and self.evaluations:
+        if evolution and self.generations:
             self._propose(Step.CMA_ES, [_scaled(twin, base, self.searched, evolution.mean)])
 
     def _refitted(self, base: Recipe, groups: Sequence[Group]) -> list[Recipe]:

@@ -8,12 +8,13 @@ import traceback
 from collections.abc import Sequence
 from enum import IntEnum
 
-from quant_bisect.cli import build, demo, diagnose, recalibrate, trace
+from quant_bisect.cli import build, demo, diagnose, gate, recalibrate, trace
 from quant_bisect.errors import InputError
 
 
 class Exit(IntEnum):
     DONE = 0
+    FAILED = 1
     BAD_INPUT = 2
     BUG = 3
     INTERRUPTED = 130
@@ -26,14 +27,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="backslashreplace")
     args = _parser().parse_args(argv)
     try:
-        args.run(args)
+        failed = args.run(args)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return Exit.BROKEN_PIPE
     except (InputError, OSError) as error:
-        from quant_bisect.report.terminal import plain
+        from quant_bisect.report.terminal import printable
 
-        print(f"qbisect: error: {plain(error).plain}", file=sys.stderr)
+        print(f"qbisect: error: {printable(error)}", file=sys.stderr)
         return Exit.BAD_INPUT
     except KeyboardInterrupt:
         print("qbisect: interrupted", file=sys.stderr)
@@ -45,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             file=sys.stderr,
         )
         return Exit.BUG
-    return Exit.DONE
+    return Exit.FAILED if failed else Exit.DONE
 
 
 class _Version(argparse.Action):
@@ -64,7 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (demo, trace, diagnose, recalibrate, build):
+    for module in (demo, trace, diagnose, recalibrate, gate, build):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)

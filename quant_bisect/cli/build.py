@@ -9,9 +9,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model", nargs="?", help="the quantized model (default: the last traced or repaired)"
     )
-    parser.add_argument(
-        "-o", "--output", metavar="FILE", type=options.file_name, help="default: MODEL.engine"
-    )
+    options.add_file(parser, "--output", "default: MODEL.engine")
     options.add_options(parser, "data", "samples", "backend")
 
 

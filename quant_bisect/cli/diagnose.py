@@ -7,13 +7,8 @@ from quant_bisect.cli import options
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_models(parser)
-    parser.add_argument(
-        "-o",
-        "--output",
-        metavar="FILE",
-        type=options.file_name,
-        help="save the model with the guilty switched off",
-    )
+    options.add_file(parser, "--output", "save the model with the guilty switched off")
+    options.add_file(parser, "--html", "also write an offline page")
     options.add_options(parser, "data", "samples", "outputs", "target", "memory", "seed", "threads")
 
 
@@ -27,7 +22,12 @@ def run(args: argparse.Namespace) -> None:
     given = session.arguments()
     with session.progress() as progress:
         result = diagnose(
-            given.model, given.quantized, output=args.output, progress=progress, **given.options
+            given.model,
+            given.quantized,
+            output=args.output,
+            curves=bool(args.html),
+            progress=progress,
+            **given.options,
         )
     given.remember()
     session.save(result, result.subject.files)

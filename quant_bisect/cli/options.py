@@ -33,10 +33,16 @@ def _size(text: str) -> int:
     return int(float(size[1]) * 1024 ** ("KMGT".index(size[2]) + 1))
 
 
-def file_name(text: str) -> str:
+def _file_name(text: str) -> str:
     if not text or text.endswith(("/", os.sep)):
         raise argparse.ArgumentTypeError(f"{text!r} is not the name of a file")
     return text
+
+
+def _factor(text: str) -> float:
+    if not re.fullmatch(r"[0-9]+(\.[0-9]+)?", text.strip()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a factor such as 1.5")
+    return float(text)
 
 
 def _names(text: str) -> list[str]:
@@ -57,6 +63,17 @@ OPTIONS = {
     "outputs": Option("NAMES", _names, "the outputs to score (default: all that are float)"),
     "per": Option("token|channel", _choice("token", "channel"), "what a cosine is taken over"),
     "target": Option("ort|tensorrt", _choice("ort", "tensorrt"), "the runtime (default: ort)"),
+    "task": Option(
+        "auto|logits|features|embedding",
+        _choice("auto", "logits", "features", "embedding"),
+        "what the outputs are",
+    ),
+    "pool": Option("mean|cls", _choice("mean", "cls"), "how tokens become an embedding"),
+    "metric": Option("FILE.py:FUNCTION", str, "your task's metric, from 0 to 1"),
+    "baseline": Option("FILE", str, "fail on a regression from this baseline"),
+    "regression": Option(
+        "FACTOR", _factor, "the growth of the loss to be sure to see (default: 2)"
+    ),
     "backend": Option("tensorrt|rtx", _choice("tensorrt", "rtx"), "default: what is installed"),
     "evaluations": Option("N", _at_least(0), "candidates for CMA-ES (default: 100; 0 skips it)"),
     "memory": Option("SIZE", _size, "the limit for cached activations (default: 1G)"),
@@ -77,14 +94,17 @@ def add_models(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_file(parser: argparse.ArgumentParser, flag: str, help: str) -> None:
+    flags = ("-o", flag) if flag == "--output" else (flag,)
+    parser.add_argument(*flags, metavar="FILE", type=_file_name, help=help)
+
+
 def add_options(parser: argparse.ArgumentParser, *names: str, json: bool = True) -> None:
     for name in names:
         option = OPTIONS[name]
         flag = f"--{name.replace('_', '-')}"
         parser.add_argument(flag, metavar=option.metavar, type=option.parse, help=option.help)
     if json:
-        parser.add_argument(
-            "--json", metavar="FILE", type=file_name, help="also write the result as JSON"
-        )
+        add_file(parser, "--json", "also write the result as JSON")
     parser.add_argument("--quiet", action="store_true", help="show no progress")
     parser.set_defaults(options=names)

@@ -8,9 +8,8 @@ from quant_bisect.cli import options
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_models(parser)
     parser.add_argument("--layers", default="all", help=f"{options.SELECTORS} (default: all)")
-    parser.add_argument(
-        "-o", "--output", metavar="FILE", type=options.file_name, help="default: MODEL.recal.onnx"
-    )
+    options.add_file(parser, "--output", "default: MODEL.recal.onnx")
+    options.add_file(parser, "--html", "also write an offline page")
     options.add_options(
         parser,
         "data",
@@ -49,6 +48,7 @@ def run(args: argparse.Namespace) -> None:
                 given.quantized,
                 layers=args.layers,
                 output=args.output,
+                curves=bool(args.html),
                 progress=progress,
                 **given.options,
             )

@@ -5,13 +5,12 @@ import json
 import tomllib
 from collections.abc import Mapping
 from contextlib import suppress
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 from quant_bisect.cli.options import OPTIONS
 from quant_bisect.commands import WORKDIR
-from quant_bisect.errors import InputError, listing
+from quant_bisect.errors import InputError, listing, suggestion
 from quant_bisect.files import write_json
 
 LAST_TRACE = WORKDIR / "last.json"
@@ -21,17 +20,21 @@ _REMEMBERED = (*_MODELS, "data", "outputs", "target")
 
 
 class Arguments:
-    """A command's models and options. `origin` says where the models came from, if not typed."""
+    """A command's models and options. `origin` says where the models came from, if not typed.
+
+    A gate takes the settings' models before the last trace's: a hook must judge the same files
+    whatever was looked at last.
+    """
 
     def __init__(self, args: argparse.Namespace) -> None:
         names = (*_MODELS, *args.options)
         typed = {n: value for n in names if (value := getattr(args, n, None)) is not None}
         file, settings = read_settings()
         self.origin: str | None = None
-        self._chosen = typed
+        self._chosen, last = typed, _recall(LAST_TRACE)
         if "model" in typed:
             settings = {name: value for name, value in settings.items() if name not in _MODELS}
-        elif "model" in (last := _recall(LAST_TRACE)):
+        elif "model" in last and not (args.command == "gate" and "model" in settings):
             settings.pop("quantized", None)
             self.origin, self._chosen = "the last trace", last | typed
         elif "model" in settings:
@@ -46,6 +49,7 @@ class Arguments:
         values = settings | self._chosen
         self.model: str = values["model"]
         self.quantized: str | None = values.get("quantized")
+        self.limits: dict[str, Any] = values.get("gate", {})
         self.options = {name: values[name] for name in args.options if name in values}
 
     def describe(self) -> str:
@@ -92,16 +96,21 @@ def read_settings() -> tuple[str, dict[str, Any]]:
 
 
 def _parsed(table: Mapping[str, Any], path: Path) -> dict[str, Any]:
-    known, settings = [*_MODELS, *OPTIONS], {}
+    known = [*_MODELS, *OPTIONS]
+    settings: dict[str, Any] = {}
     for key, value in table.items():
         name = key.replace("-", "_")
+        if name == "gate" and isinstance(value, dict):
+            settings[name] = {limit.replace("_", "-"): number for limit, number in value.items()}
+            continue
         if isinstance(value, dict):
             raise InputError(
-                f"{path}: [{key}] is not a section. Put the settings at the top level."
+                f"{path}: [{key}] is not a section. Put settings at the top level, "
+                "and limits under [gate]."
             )
         if name not in known:
-            near = get_close_matches(name.lower(), known, 1)
-            hint = f"Did you mean {near[0]}?" if near else f"Choose from: {listing(known, 99)}."
+            limit = name.startswith(("min_", "max_"))
+            hint = "Put limits under [gate]." if limit else suggestion(name, known)
             raise InputError(f"{path}: there is no setting {key}. {hint}")
         text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
         try:

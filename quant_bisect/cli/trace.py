@@ -8,6 +8,7 @@ from quant_bisect.cli import options
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_models(parser)
     parser.add_argument("--layers", help=f"zoom in to every tensor in: {options.SELECTORS}")
+    options.add_file(parser, "--html", "also write an offline page")
     options.add_options(
         parser, "data", "samples", "per", "outputs", "target", "memory", "seed", "threads"
     )

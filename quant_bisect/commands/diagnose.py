@@ -2,15 +2,17 @@
 
 import glob
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
 
 from quant_bisect.analysis.diagnosis.degenerate import degenerate_faults
 from quant_bisect.analysis.diagnosis.findings import Cause, Fault, Picture
-from quant_bisect.analysis.diagnosis.investigation import Investigation
+from quant_bisect.analysis.diagnosis.investigation import Investigation, Report, Trial
 from quant_bisect.analysis.diagnosis.suspects import Suspect
 from quant_bisect.commands import WORKDIR
+from quant_bisect.commands.bench import Bench, Score
+from quant_bisect.commands.curves import Curve
 from quant_bisect.commands.subject import (
     WEIGHTS_UNSEEN,
     Subject,
@@ -20,10 +22,9 @@ from quant_bisect.commands.subject import (
     path_argument,
 )
 from quant_bisect.commands.synthetic import synthetic_samples
-from quant_bisect.commands.trials import Score, check_as_files, draw_cases
 from quant_bisect.commands.twin import make_twin
 from quant_bisect.data.sources import Data, Samples
-from quant_bisect.data.split import split
+from quant_bisect.data.split import Split, split
 from quant_bisect.errors import one_of
 from quant_bisect.files import StrPath
 from quant_bisect.graph import ops
@@ -33,7 +34,6 @@ from quant_bisect.graph.pair import Pair, pair_up
 from quant_bisect.graph.recipe import UNCHANGED, Recipe
 from quant_bisect.progress import SILENT, Progress
 from quant_bisect.runtime.evaluator import DEFAULT_MEMORY
-from quant_bisect.runtime.reference import Answers
 from quant_bisect.runtime.sessions import Runtime
 from quant_bisect.targets import Target
 
@@ -100,6 +100,8 @@ class DiagnoseResult:
     """The float model's nodes to leave out, for those who quantize it again themselves."""
     ranges: tuple[ActivationRange, ...]
     trials: int
+    bisection: tuple[Trial, ...]
+    curves: Mapping[str, Curve]
     held_out: int
     in_sample: bool
     output: Path | None
@@ -116,6 +118,7 @@ def diagnose(
     output: StrPath | None = None,
     outputs: Sequence[str] = (),
     target: Target | str = Target.ORT,
+    curves: bool = False,
     memory: int = DEFAULT_MEMORY,
     seed: int = 0,
     threads: int | None = None,
@@ -124,7 +127,8 @@ def diagnose(
 ) -> DiagnoseResult:
     """Find the quantizers whose removal restores the model, and prove it on held-out samples.
 
-    With `output`, the model with those quantizers switched off is saved there.
+    With `output`, the model with those quantizers switched off is saved there. With `curves`,
+    the result holds a trace before and after.
     """
     target = one_of(Target, target, "target")
     reference, twin = open_models(model, quantized)
@@ -133,10 +137,8 @@ def diagnose(
     path = None if output is None else Path(output)
     with Runtime(threads) as runtime:
         if twin is None:
-            made, seen = (
-                own_twin(reference.path, Path(workdir)),
-                source or synthetic_samples(reference, None, seed),
-            )
+            made = own_twin(reference.path, Path(workdir))
+            seen = source or synthetic_samples(reference, None, seed)
             twin, unseen, notice = make_twin(
                 runtime, reference, seen, made, target=target, seed=seed, progress=progress
             )
@@ -146,47 +148,21 @@ def diagnose(
         subject = Subject.of(reference, twin, source or Samples([]), outputs)
         if path:
             subject.check_output(path)
-
-        scores: dict[Recipe, Score] = {}
-        suspects: Sequence[Suspect] = ()
-        trials, held_out, in_sample = 0, 0, False
         if source is None:
-            faults = list(degenerate_faults(pair))
+            found, proof = Report(list(degenerate_faults(pair))), _Proof()
             notices.append(NO_DATA)
             if path:
-                write(pair.twin, _switching_off(faults), path)
+                write(pair.twin, _switching_off(found.faults), path)
         else:
-            parts, answers = split(source, seed), Answers(runtime, pair)
-            progress.stage("Running the float model")
+            parts = split(source, seed)
             pool = parts.fit if parts.choose is parts.fit else [*parts.fit, *parts.choose]
-            batch, cases = draw_cases(answers, pool, least=1, batches=2)
-            report = list(answers.cases(parts.report[: 2 * batch * (2 if batch > 1 else 1)]))
-            objective = pair.objective.scaled_to([case.reference for case in cases])
-            del answers
-            investigation = Investigation(
-                runtime, pair, objective, memory=memory, seed=seed, progress=progress
-            )
-            faults = investigation.run(cases, batch)
-            suspects, trials, in_sample = (
-                investigation.suspects,
-                investigation.trials,
-                parts.in_sample,
-            )
-            del investigation
+            bench = Bench.set_up(runtime, pair, pool, (), least=1, batches=2, progress=progress)
+            found = Investigation(
+                runtime, pair, bench.objective, memory=memory, seed=seed, progress=progress
+            ).run(bench.fit, bench.batch)
+            proof = _prove(bench, found.faults, parts, path, curves=curves)
 
-            progress.stage("Checking on held-out samples", len(report))
-            wanted = [
-                _switching_off(faults),
-                UNCHANGED,
-                *(_switching_off(faults, but=f) for f in faults),
-            ]
-            recipes = list(dict.fromkeys(wanted))
-            keep = (0, path) if path else None
-            accuracies, held_out = check_as_files(
-                runtime, pair, objective, recipes, report, progress, keep
-            )
-            scores = dict(zip(recipes, map(Score.of, accuracies), strict=True))
-
+    faults, scores = found.faults, proof.scores
     findings = tuple(
         _finding(subject, pair, fault, scores.get(_switching_off(faults, but=fault)))
         for fault in faults
@@ -200,14 +176,35 @@ def diagnose(
         switched_off=len(cured.by_name),
         quantizers=len(pair.twin.quantizers),
         excluded_nodes=tuple(dict.fromkeys(_nodes(pair, faults))),
-        ranges=tuple(_ranges(pair, suspects)),
-        trials=trials,
-        held_out=held_out,
-        in_sample=in_sample,
+        ranges=tuple(_ranges(pair, found.suspects)),
+        trials=found.runs,
+        bisection=tuple(found.trials),
+        curves=proof.curves,
+        held_out=proof.held_out,
+        in_sample=proof.in_sample,
         output=path,
         notices=tuple(notices),
         next_command=_next(subject, pair, findings, path, has_data=source is not None),
     )
+
+
+@dataclass(frozen=True)
+class _Proof:
+    scores: Mapping[Recipe, Score] = field(default_factory=dict)
+    curves: Mapping[str, Curve] = field(default_factory=dict)
+    held_out: int = 0
+    in_sample: bool = False
+
+
+def _prove(
+    bench: Bench, faults: Sequence[Fault], parts: Split, path: Path | None, *, curves: bool
+) -> _Proof:
+    """Measure the model as it is, cured, and with each fault left in."""
+    cured, feeds = _switching_off(faults), parts.report[: 4 * bench.batch if bench.batch > 1 else 2]
+    recipes = [cured, UNCHANGED, *(_switching_off(faults, but=fault) for fault in faults)]
+    accuracies, count = bench.check(recipes, feeds, len(feeds), (cured, path) if path else None)
+    scores = {recipe: Score.of(accuracy) for recipe, accuracy in accuracies.items()}
+    return _Proof(scores, bench.curves(cured, feeds) if curves else {}, count, parts.in_sample)
 
 
 def _switching_off(faults: Iterable[Fault], but: Fault | None = None) -> Recipe:

@@ -4,7 +4,7 @@ import hashlib
 import math
 import os
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -13,13 +13,14 @@ from quant_bisect.analysis.verdict import shortfalls
 from quant_bisect.calib.esc import HARMLESS_LOSS, Esc, Step
 from quant_bisect.calib.journal import Journal
 from quant_bisect.commands import WORKDIR
+from quant_bisect.commands.bench import Bench, Score
+from quant_bisect.commands.curves import Curve
 from quant_bisect.commands.subject import (
     WEIGHTS_UNSEEN,
     Subject,
     find_samples,
     open_pair,
 )
-from quant_bisect.commands.trials import Score, check_as_files, draw_cases
 from quant_bisect.data import Feed
 from quant_bisect.data.sources import Data, open_samples
 from quant_bisect.data.split import fingerprint, split
@@ -34,7 +35,6 @@ from quant_bisect.graph.recipe import UNCHANGED, Recipe
 from quant_bisect.graph.selectors import ALL, select
 from quant_bisect.progress import SILENT, Progress
 from quant_bisect.runtime.evaluator import DEFAULT_MEMORY, Evaluator
-from quant_bisect.runtime.reference import Answers
 from quant_bisect.runtime.sessions import Runtime
 from quant_bisect.targets import Target, tensorrt_rules
 
@@ -68,6 +68,9 @@ class RecalibrateResult:
     selected: int
     searched: int
     evaluations: int
+    generations: tuple[tuple[float, ...], ...]
+    """The loss of each candidate of CMA-ES."""
+    curves: Mapping[str, Curve]
     held_out: int
     in_sample: bool
     healthy: bool
@@ -101,6 +104,7 @@ def recalibrate(
     outputs: Sequence[str] = (),
     target: Target | str = Target.ORT,
     evaluations: int = 100,
+    curves: bool = False,
     memory: int = DEFAULT_MEMORY,
     seed: int = 0,
     threads: int | None = None,
@@ -110,7 +114,7 @@ def recalibrate(
     """Fit the activation scales in `layers` again, by MSE and then CMA-ES, and save the model.
 
     CMA-ES tries about `evaluations` candidates. An unfinished search is kept in `workdir`, and a
-    call with the same arguments resumes it.
+    call with the same arguments resumes it. With `curves`, it also traces before and after.
     """
     target = one_of(Target, target, "target")
     reference, twin = open_pair(model, quantized, Path(workdir))
@@ -130,62 +134,43 @@ def recalibrate(
     path = subject.free_name("recal") if output is None else Path(output)
     subject.check_output(path, *(extra.files if extra else ()))
 
-    notices = [WEIGHTS_UNSEEN.format(reference.path)] if twin is reference else []
     parts = split(source, seed, report=extra is None)
     with Runtime(threads) as runtime:
-        progress.stage("Running the float model")
-        answers = Answers(runtime, pair)
-        batch, fit = draw_cases(answers, parts.fit, least=2, batches=4)
-        choose = (
-            fit if parts.choose is parts.fit else list(answers.cases(parts.choose[: 3 * batch]))
+        bench = Bench.set_up(
+            runtime, pair, parts.fit, parts.choose, least=2, batches=4, progress=progress
         )
-        objective = pair.objective.scaled_to([case.reference for case in fit])
-        del answers  # Frees the float weights for the search.
-        used = sorted({fingerprint(case.feed) for case in (*fit, *choose)})
-        settings = (layers, target, seed, tuple(outputs), len(fit), used)
+        settings = (layers, target, seed, tuple(outputs), len(bench.fit), bench.fingerprints)
         journal = Journal(Path(workdir) / f"search-{_digest(reference, twin, settings)}.json")
-        if journal.entries:
-            progress.notice("Resuming the search that was interrupted.")
-        esc = Esc(
-            Evaluator(runtime, pair, objective, memory),
-            fit,
-            choose,
-            batch=batch,
-            seed=seed,
-            journal=journal,
-            progress=progress,
-        )
+        esc = _start(bench, journal, memory, seed)
         if warning := _damage_elsewhere(esc, chosen, tunable, layers):
             progress.notice(warning)
-        if conversion.edits:
-            esc.convert(conversion, [g for g in tunable if g.name in conversion.by_name])
-        if not esc.interrupted:
-            esc.fit_layers(chosen)
-        if not esc.interrupted and evaluations:
-            esc.evolve(chosen, evaluations)
-        if esc.interrupted and esc.best.step is Step.BEFORE:
+        esc.run(
+            conversion, [g for g in tunable if g.name in conversion.by_name], chosen, evaluations
+        )
+        best = esc.best.recipe
+        if esc.interrupted and not best.edits:
             raise KeyboardInterrupt
 
-        report: Iterable[Feed] = parts.report[: 4 * batch]
-        progress.stage(
-            "Checking the saved file", extra.count if extra else min(len(parts.report), 4 * batch)
+        held = parts.report[: 4 * bench.batch]
+        report = _unseen(extra, pair, set(bench.fingerprints)) if extra else held
+        if not best.edits and output is None and path.exists():
+            path = twin.path
+        keep = None if path is twin.path else (best, path)
+        recipes = [proposal.recipe for proposal in esc.proposals]
+        accuracies, held_out = bench.check(
+            recipes, report, extra.count if extra else len(held), keep
         )
-        if extra:
-            report = _unseen(extra, pair, set(used))
-        recipes, best = [p.recipe for p in esc.proposals], esc.proposals.index(esc.best)
-        cases = Answers(runtime, pair).cases(report)
-        spare = best == 0 and output is None and path.exists()
-        keep, path = (None, twin.path) if spare else ((best, path), path)
-        accuracies, held_out = check_as_files(
-            runtime, pair, objective, recipes, cases, progress, keep
-        )
+        traces = bench.curves(best, held or parts.choose) if curves else {}
 
     stages = tuple(
-        Stage(**vars(Score.of(accuracy)), step=p.step, kept=p.kept, validation_loss=p.loss)
-        for p, accuracy in zip(esc.proposals, accuracies, strict=True)
+        Stage(
+            **vars(Score.of(accuracies[p.recipe])), step=p.step, kept=p.kept, validation_loss=p.loss
+        )
+        for p in esc.proposals
     )
     wanting = shortfalls(accuracies[best].outputs)
     healthy = not wanting
+    notices = [WEIGHTS_UNSEEN.format(reference.path)] if twin is reference else []
     notices += [warning] if warning and wanting else []
     result = RecalibrateResult(
         subject=subject,
@@ -196,7 +181,9 @@ def recalibrate(
         changes=_changes(pair, esc.best.recipe),
         selected=sum(len(group.members) for group in chosen),
         searched=len(esc.searched),
-        evaluations=esc.evaluations,
+        evaluations=sum(map(len, esc.generations)),
+        generations=tuple(esc.generations),
+        curves=traces,
         held_out=held_out,
         in_sample=parts.in_sample,
         healthy=healthy,
@@ -241,6 +228,21 @@ def _conversion(twin: Graph, target: Target) -> Recipe:
             "Export the model with opset 13 or later, and quantize that."
         )
     return tensorrt_rules.conversion(twin)
+
+
+def _start(bench: Bench, journal: Journal, memory: int, seed: int) -> Esc:
+    if journal.entries:
+        bench.progress.notice("Resuming the search that was interrupted.")
+    evaluator = Evaluator(bench.runtime, bench.pair, bench.objective, memory)
+    return Esc(
+        evaluator,
+        bench.fit,
+        bench.choose,
+        batch=bench.batch,
+        seed=seed,
+        journal=journal,
+        progress=bench.progress,
+    )
 
 
 def _digest(reference: Graph, twin: Graph, settings: object) -> str:

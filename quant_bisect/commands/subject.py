@@ -8,6 +8,7 @@ from itertools import count
 from pathlib import Path
 
 from quant_bisect.commands import WORKDIR
+from quant_bisect.data.inputs import LABEL
 from quant_bisect.data.sources import Data, Samples, data_beside, open_samples
 from quant_bisect.errors import InputError
 from quant_bisect.files import StrPath, check_output
@@ -131,9 +132,15 @@ def find_data(graph: Graph) -> Path | None:
     )
 
 
-def find_samples(reference: Graph, data: Data | None, limit: int | None) -> Samples | None:
+def find_samples(
+    reference: Graph, data: Data | None, limit: int | None, *, labels: bool = False
+) -> Samples | None:
     """The data that was given, or else what lies beside the model."""
     if limit is not None and limit < 1:
         raise InputError(f"The number of samples must be at least 1, not {limit}.")
     source = find_data(reference) if data is None else data
-    return None if source is None else open_samples(source, reference.inputs).first(limit)
+    return (
+        None
+        if source is None
+        else open_samples(source, [*reference.inputs, *[LABEL] * labels]).first(limit)
+    )

@@ -8,6 +8,7 @@ from typing import Literal
 from quant_bisect.analysis.probing import measure_probes, zoomed_probes
 from quant_bisect.analysis.verdict import Drop, Verdict, drops, first_large, judge
 from quant_bisect.commands import WORKDIR
+from quant_bisect.commands.curves import ProbeResult
 from quant_bisect.commands.subject import (
     WEIGHTS_UNSEEN,
     Subject,
@@ -22,26 +23,10 @@ from quant_bisect.errors import InputError, listing, one_of
 from quant_bisect.files import StrPath
 from quant_bisect.graph.pair import Pair, Probe, pair_up
 from quant_bisect.graph.selectors import select
-from quant_bisect.metrics.similarity import Similarity, WorstToken
+from quant_bisect.metrics.similarity import Similarity
 from quant_bisect.progress import SILENT, Progress
 from quant_bisect.runtime.sessions import Runtime
 from quant_bisect.targets import Target
-
-
-@dataclass(frozen=True)
-class ProbeResult:
-    label: str
-    """A block's label, or `block/tensor` for a tensor inside it."""
-    layer: str
-    tensor: str
-    """The float model's name for it."""
-    op: str
-    inner: bool
-    cosine: float
-    sqnr_db: float
-    norm_ratio: float
-    top1: float | None
-    worst: tuple[WorstToken, ...]
 
 
 @dataclass(frozen=True)
@@ -125,7 +110,7 @@ def trace(
         samples=count,
         synthetic=source.synthetic,
         per=per,
-        probes=tuple(_row(probe, measured[probe]) for probe in shown),
+        probes=tuple(ProbeResult.of(probe, measured[probe]) for probe in shown),
         verdict=verdict,
         cliff=cliff,
         onset=onset,
@@ -157,21 +142,6 @@ def _in_context(probes: Sequence[Probe], chosen: set[Probe]) -> list[Probe]:
         for probe, after in zip(probes, following, strict=True)
         if probe in chosen or after in chosen or probe.block.final
     ]
-
-
-def _row(probe: Probe, similarity: Similarity) -> ProbeResult:
-    return ProbeResult(
-        label=probe.label,
-        layer=probe.block.layer,
-        tensor=probe.tensor,
-        op=probe.op,
-        inner=probe.label != probe.block.label,
-        cosine=similarity.cosine,
-        sqnr_db=similarity.sqnr_db,
-        norm_ratio=similarity.norm_ratio,
-        top1=similarity.top1,
-        worst=similarity.worst,
-    )
 
 
 def _next(

@@ -10,7 +10,7 @@ from onnx import ModelProto, version_converter
 from quant_bisect.calib.minmax import max_calibration
 from quant_bisect.data import Feed
 from quant_bisect.data.sources import Samples
-from quant_bisect.data.split import split
+from quant_bisect.data.split import fingerprint, split
 from quant_bisect.errors import InputError
 from quant_bisect.graph import storage
 from quant_bisect.graph.lowering import write
@@ -51,7 +51,7 @@ def make_twin(
                 f"{reference.path} has no twin beside it, and no float32 layer that qbisect can "
                 "quantize. Give the quantized file as a second argument."
             )
-        write(graph, recipe, path)
+        write(graph, recipe, path, fitted_on=map(fingerprint, seen))
     traced = (
         "The same sample is used again, so the figures are in-sample"
         if parts.in_sample

@@ -6,3 +6,6 @@ from quant_bisect.metrics import Array
 
 Feed = Mapping[str, Array]
 """One sample: an array for each input of the float model."""
+
+LABELS = ""
+"""The key of a sample's label, in the feeds of a command that asked for labels. No input has it."""

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from quant_bisect.data import Feed
-from quant_bisect.data.inputs import UNNAMED, Input, Shape, assign
+from quant_bisect.data.inputs import LABEL, UNNAMED, Input, Shape, assign
 from quant_bisect.errors import InputError, listing
 from quant_bisect.metrics import Array
 
@@ -63,9 +63,11 @@ class Batch:
         for spec, stack in stacks.items():
             if stack.dtype.hasobject:
                 raise InputError(
-                    f"{where}: {spec.name} holds Python objects, which are never unpickled. "
-                    "Save plain arrays; samples of different lengths go in one file each."
+                    f"{where}: {spec.name or 'labels'} holds Python objects, which are never "
+                    "unpickled. Save plain arrays, in a file each if their lengths differ."
                 )
+            if spec == LABEL:
+                continue
             shape = spec.sample_shape(stack.shape, where, stacked=stacked)
             if math.prod(shape) * stack.dtype.itemsize > SAMPLE_LIMIT:
                 raise InputError(f"{where}: one sample of {spec.name} is over 2 GiB. Cut it up.")
@@ -74,7 +76,16 @@ class Batch:
         if len(set(counts.values()) - {1}) > 1:
             found = listing(f"{count} of {name}" for name, count in counts.items())
             raise InputError(f"{where} holds {found}. Give every input as many samples.")
-        return cls(where, columns, max(counts.values(), default=1) * all(counts.values()))
+        count = max(counts.values(), default=1) * all(counts.values())
+        if labels := stacks.get(LABEL):
+            rows, spare = divmod(labels.shape[0] if labels.shape else 1, max(count, 1))
+            if spare:
+                raise InputError(
+                    f"{where} holds {count} samples, and labels of shape {list(labels.shape)}. "
+                    "Give each sample its label."
+                )
+            columns.append((LABEL, labels, (rows, *labels.shape[1:])))
+        return cls(where, columns, count)
 
     def __iter__(self) -> Iterator[Feed]:
         """An input that was given once is repeated for every sample."""

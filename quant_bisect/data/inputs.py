@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from quant_bisect.data import LABELS
 from quant_bisect.errors import InputError, listing
 from quant_bisect.metrics import Array
 
 Shape = tuple[int, ...]
+_LABEL_KEYS = (LABELS, "labels", "label")
 UNNAMED = "arr_0"
 """The key of an array that was saved without a name."""
 
@@ -56,6 +58,8 @@ class Input:
 
     def cast(self, array: Array, where: str) -> Array:
         """The array in this input's type. A conversion that changes the meaning is refused."""
+        if self.name == LABELS:
+            return array
         if array.dtype.kind == "f" and np.isnan(array).any():
             raise InputError(f"{where}: {self.name} holds NaN. Repair or remove that sample.")
         if array.dtype == self.dtype:
@@ -75,12 +79,21 @@ class Input:
         )
 
 
+LABEL = Input(LABELS, np.dtype(object), None)
+"""Among the inputs, this asks for labels of any type and shape, if the data has them."""
+
+
 def assign(names: Collection[str], inputs: Sequence[Input], where: str) -> dict[str, Input]:
-    """Which of the named arrays goes to which input. Other arrays, such as labels, are ignored."""
+    """Which of the named arrays goes to which input. Other arrays are ignored."""
+    spare = [
+        key for key in _LABEL_KEYS if key in names and all(key != spec.name for spec in inputs)
+    ]
+    label = dict.fromkeys(spare[:1] if LABEL in inputs else (), LABEL)
+    inputs = [spec for spec in inputs if spec != LABEL]
     if all(spec.name in names for spec in inputs):
-        return {spec.name: spec for spec in inputs}
-    if len(inputs) == 1 and list(names) == [UNNAMED]:
-        return {UNNAMED: inputs[0]}
+        return {spec.name: spec for spec in inputs} | label
+    if len(inputs) == 1 and [name for name in names if name not in spare] == [UNNAMED]:
+        return {UNNAMED: inputs[0]} | label
     held = "one unnamed array" if list(names) == [UNNAMED] else listing(names)
     raise InputError(
         f"{where} holds {held}, but the model takes {listing(inputs)}. "

@@ -2,7 +2,7 @@
 
 import runpy
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from itertools import count
 from pathlib import Path
@@ -19,8 +19,8 @@ from quant_bisect.errors import InputError, listing
 _END = object()
 
 
-def call_function(path: Path, name: str) -> Iterator[Any]:
-    """What the function returns or yields. As for a script, the file's folder is importable."""
+def load_function(path: Path, name: str) -> Any:
+    """As for a script, the file's folder is importable."""
     if str(folder := path.resolve().parent) not in sys.path:
         sys.path.insert(0, str(folder))
     with _user_code(path):
@@ -28,8 +28,28 @@ def call_function(path: Path, name: str) -> Iterator[Any]:
     if not callable(names.get(name)):
         own = [key for key, value in names.items() if callable(value) and key[0] != "_"]
         raise InputError(f"{path} has no function {name!r}. It has: {listing(own)}.")
+    return names[name]
+
+
+def load_metric(source: str) -> Callable[[Mapping[str, Any], Any], float]:
+    """`file.py:function`, whose failures are reported as the user's."""
+    file, _, name = source.rpartition(":")
+    if not Path(file).is_file():
+        raise InputError(f"The metric {source} is not file.py:function, or there is no such file.")
+    function = load_function(Path(file), name)
+
+    def metric(outputs: Mapping[str, Any], label: Any) -> float:
+        with _user_code(Path(file)):
+            return float(function(outputs, label))
+
+    return metric
+
+
+def call_function(path: Path, name: str) -> Iterator[Any]:
+    """What the function returns or yields."""
+    function = load_function(path, name)
     with _user_code(path):
-        items = iterate(names[name]())
+        items = iterate(function())
     while True:
         with _user_code(path):
             item = next(items, _END)
@@ -78,5 +98,5 @@ def _user_code(path: Path) -> Iterator[None]:
         lines = [f.lineno for f in extract_tb(error.__traceback__) if f.filename == str(path)]
         place = f"{path}, line {lines[-1]}" if lines else path
         raise InputError(
-            f"{place} raised {type(error).__name__}: {error}. Repair the data function."
+            f"{place} raised {type(error).__name__}: {error}. Repair that function."
         ) from error

@@ -35,11 +35,12 @@ def split(samples: Iterable[Feed], seed: int, *, report: bool = True) -> Split:
 
 
 def fingerprint(feed: Feed) -> str:
+    """It does not depend on the names of the inputs."""
     digest = hashlib.sha256()
     for array in feed.values():
         digest.update(f"{array.dtype}{array.shape}".encode())
         digest.update(np.ascontiguousarray(array).data)
-    return digest.hexdigest()
+    return digest.hexdigest()[:16]
 
 
 def _draw(samples: Iterable[Feed], seed: int) -> list[Feed]:

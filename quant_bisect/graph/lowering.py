@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
-from quant_bisect.graph import ops, storage
+from quant_bisect.graph import ops, provenance, storage
 from quant_bisect.graph.encoding import Bounds, Encoding
 from quant_bisect.graph.groups import bias_factors
 from quant_bisect.graph.model import Graph, Node, Quantizer, Role
@@ -16,7 +16,7 @@ from quant_bisect.graph.recipe import AddQuantizer, Recipe
 from quant_bisect.metrics import Array
 
 
-def write(graph: Graph, recipe: Recipe, path: Path) -> None:
+def write(graph: Graph, recipe: Recipe, path: Path, *, fitted_on: Iterable[str] = ()) -> None:
     """Save the edited model. All that the recipe does not touch is kept, metadata included."""
     lowered = _Lowering(graph, recipe, graph.nodes)
     model = ModelProto()
@@ -38,6 +38,7 @@ def write(graph: Graph, recipe: Recipe, path: Path) -> None:
     for field, content in parts.items():
         body.ClearField(field)
         getattr(body, field).extend(content)
+    provenance.record(model, fitted_on)
     storage.save(model, graph.storage, path)
 
 

@@ -7,8 +7,11 @@ def _ops(names: str) -> frozenset[str]:
 
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 
-CONVOLUTIONS = _ops("Conv ConvTranspose FusedConv ConvInteger QLinearConv")
-PRODUCTS = _ops("MatMul Gemm Einsum FusedMatMul MatMulInteger QLinearMatMul QGemm MatMulNBits")
+CONVOLUTIONS = _ops("Conv ConvTranspose FusedConv ConvInteger QLinearConv NhwcFusedConv")
+PRODUCTS = _ops(
+    """MatMul Gemm Einsum FusedMatMul FusedGemm MatMulInteger QLinearMatMul QGemm MatMulNBits
+    MatMulIntegerToFloat DynamicQuantizeMatMul"""
+)
 FUSED_ATTENTION = _ops("Attention MultiHeadAttention GroupQueryAttention")
 LAYERS = CONVOLUTIONS | PRODUCTS | _ops("LSTM GRU RNN Gather Attention")
 """Operators that are a layer when one operand is a weight."""

@@ -70,6 +70,8 @@ class Pair:
     counterparts: Mapping[str, Counterpart]
     outputs: Mapping[str, str]
     """The scored outputs, each with its name in the twin."""
+    discrete_outputs: Mapping[str, str]
+    """Likewise those that hold integers or flags, unless some outputs were chosen."""
 
     @cached_property
     def blocks(self) -> list[Block]:
@@ -160,13 +162,24 @@ def pair_up(
         ):
             raise _unrelated(reference, twin, f"one takes {spec} and the other {other}")
     scored = {name: results[name] for name in _scored(reference, outputs)}
+    tensors = (name for name in results if reference.types[name].HasField("tensor_type"))
+    discrete = {n: results[n] for n in tensors if not (outputs or reference.is_float(n))}
 
     flow = Flow(reference)
     if twin is reference:
         same = {name: name for name in flow.depth}
         matching = Matching(same, {node: node for node in flow.weights}, {})
         recipe = UNCHANGED.switching_off(twin.activations)
-        return Pair(flow, recipe, twin, inputs, matching, {n: Counterpart(n) for n in same}, scored)
+        return Pair(
+            flow,
+            recipe,
+            twin,
+            inputs,
+            matching,
+            {n: Counterpart(n) for n in same},
+            scored,
+            discrete,
+        )
 
     twin_flow = Flow(twin)
     matching = match(flow, twin_flow, inputs)
@@ -187,7 +200,7 @@ def pair_up(
         counterparts[node.output] = Counterpart(
             name, clip if name in absorbing else None, gains.get(node.output)
         )
-    return Pair(flow, UNCHANGED, twin, inputs, matching, counterparts, scored)
+    return Pair(flow, UNCHANGED, twin, inputs, matching, counterparts, scored, discrete)
 
 
 def _line_up(

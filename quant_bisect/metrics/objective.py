@@ -64,6 +64,8 @@ class Reference:
 
     outputs: Sequence[Array]
     keys: Array | None = None
+    discrete: Sequence[Array] = ()
+    """The outputs that are not floating-point."""
 
 
 @dataclass(frozen=True)

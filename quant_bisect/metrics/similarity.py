@@ -11,6 +11,7 @@ from quant_bisect.metrics import Array
 from quant_bisect.metrics.tokens import Tokens, as_tokens
 
 WORST_KEPT = 5
+STRIP_BINS = 250
 
 
 @dataclass(frozen=True, order=True)
@@ -22,6 +23,21 @@ class WorstToken:
 
 
 @dataclass(frozen=True)
+class Strip:
+    """A sample's tokens in a few hundred bins, each with its lowest cosine and its largest norm."""
+
+    tokens: int
+    cosines: tuple[float, ...]
+    norms: tuple[float, ...]
+
+    @classmethod
+    def of(cls, cosines: Array, signal: Array) -> Strip:
+        starts = np.unique(np.arange(STRIP_BINS) * len(cosines) // STRIP_BINS)
+        lowest, largest = np.minimum.reduceat(cosines, starts), np.maximum.reduceat(signal, starts)
+        return cls(len(cosines), tuple(lowest.round(3).tolist()), tuple(np.sqrt(largest).tolist()))
+
+
+@dataclass(frozen=True)
 class Similarity:
     """Sums over the tokens seen so far. Add two to pool their tokens."""
 
@@ -30,9 +46,11 @@ class Similarity:
     signal: float = 0.0
     energy: float = 0.0
     noise: float = 0.0
+    dot: float = 0.0
     decisions: int = 0
     flips: int = 0
     worst: tuple[WorstToken, ...] = ()
+    strip: Strip | None = None
 
     @classmethod
     def of(cls, tokens: Tokens, sample: int, flipped: Array | None = None) -> Similarity:
@@ -48,6 +66,8 @@ class Similarity:
             signal=float(tokens.signal[counted].sum()),
             energy=float(tokens.energy[counted].sum()),
             noise=float(tokens.noise[counted].sum()),
+            dot=float(tokens.dot[counted].sum()),
+            strip=Strip.of(values, tokens.signal[counted]) if kept and not sample else None,
             decisions=0 if flipped is None else flipped.size,
             flips=0 if flipped is None else int(flipped.sum()),
             worst=tuple(sorted(WorstToken(float(cosine[at]), sample, at) for at in positions)),
@@ -60,15 +80,23 @@ class Similarity:
             self.signal + other.signal,
             self.energy + other.energy,
             self.noise + other.noise,
+            self.dot + other.dot,
             self.decisions + other.decisions,
             self.flips + other.flips,
             tuple(sorted(self.worst + other.worst)[:WORST_KEPT]),
+            self.strip or other.strip,
         )
 
     @property
     def cosine(self) -> float:
         """The mean over tokens."""
         return self.cosine_sum / self.tokens if self.tokens else math.nan
+
+    @property
+    def pooled_cosine(self) -> float:
+        """Of all the tokens as one vector."""
+        scale = math.sqrt(self.signal * self.energy)
+        return 1.0 if self.noise == 0 else min(self.dot / scale, 1.0) if scale > 0 else 0.0
 
     @property
     def sqnr_db(self) -> float:

@@ -1,5 +1,6 @@
 """Find values that share a tensor with far larger ones, like a detector's scores and boxes."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,3 +42,10 @@ def small_slice(tensor: Array) -> Slice | None:
         if dense and np.count_nonzero(np.diff(small)) <= _MOST_EDGES:
             return Slice(axis, tuple(np.flatnonzero(small).tolist()))
     return None
+
+
+def small_slices(reference: Array, actual: Array) -> Iterator[tuple[Array, Array]]:
+    """The small values of both tensors, then the small values among those, and so on."""
+    while part := small_slice(reference):
+        reference, actual = part.of(reference), part.of(actual)
+        yield reference, actual

@@ -4,12 +4,11 @@ import math
 from collections.abc import Iterator, Sequence
 
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from quant_bisect.analysis.diagnosis.findings import Picture
+from quant_bisect.commands.bench import Score
 from quant_bisect.commands.diagnose import DiagnoseResult, Finding
-from quant_bisect.commands.trials import Score
 from quant_bisect.errors import listing
 from quant_bisect.metrics.spread import Histogram
 from quant_bisect.report import terminal
@@ -26,15 +25,13 @@ def show_diagnosis(console: Console, result: DiagnoseResult) -> None:
     for number, finding in enumerate(result.findings, 1):
         console.print()
         _show_finding(console, number, finding, result.after)
-    if result.before and result.after:
+    if rows := [(title, score, Text()) for title, score in proof_rows(result).items()]:
+        samples = "in-sample" if result.in_sample else count(result.held_out, "held-out sample")
         console.print()
-        console.print(_proof(console, result, result.before, result.after))
+        console.print(terminal.score_table(console, samples, rows))
     if result.excluded_nodes:
-        names = plain(list(result.excluded_nodes))
         console.print("\nTo keep your own quantizer, leave these nodes out:")
-        console.print(Text.assemble("  guilty = ", names), soft_wrap=True)
-        console.print("  quantize_static(..., nodes_to_exclude=guilty)  # onnxruntime")
-        console.print("  nncf.quantize(..., ignored_scope=nncf.IgnoredScope(names=guilty))")
+        console.print(plain(exclusions(result), "dim"), soft_wrap=True)
     console.print()
     if result.before and not result.findings:
         console.print(Text("The model is healthy on these samples.", "bold green"))
@@ -64,15 +61,8 @@ def _show_finding(console: Console, number: int, finding: Finding, after: Score 
             console.print(Text.assemble(" " * _INDENT, line), no_wrap=True, crop=True)
     if finding.tensors:
         show(Text.assemble(("Tensors: ", "bold"), plain(listing(finding.tensors, 6))))
-    if finding.damage is not None:
-        gain = ""
-        if finding.uncured and after and finding.uncured != after:
-            gain = f" Curing it: {_change(finding.uncured, after)}."
-        show(
-            Text.assemble(
-                ("Proof: ", "bold"), f"alone, it causes a loss of {finding.damage:.3f}.{gain}"
-            )
-        )
+    if text := proof(finding, after):
+        show(Text.assemble(("Proof: ", "bold"), text))
     show(Text.assemble(("Cure: ", "bold"), finding.cure))
     console.print(plain(" " * _INDENT + finding.command, "cyan"), soft_wrap=True)
 
@@ -120,11 +110,25 @@ def _grid(console: Console, picture: Picture, histogram: Histogram) -> str:
     return "".join(marks)
 
 
-def _proof(console: Console, result: DiagnoseResult, before: Score, after: Score) -> Table:
-    samples = "in-sample" if result.in_sample else count(result.held_out, "held-out sample")
-    rows = {"as quantized": before}
-    if result.switched_off:
-        rows[f"{result.switched_off} of {result.quantizers} off"] = after
-    return terminal.score_table(
-        console, samples, [(title, score, Text()) for title, score in rows.items()]
+def proof_rows(result: DiagnoseResult) -> dict[str, Score]:
+    rows = {"as quantized": result.before} if result.before else {}
+    if result.after and result.switched_off:
+        rows[f"{result.switched_off} of {result.quantizers} off"] = result.after
+    return rows
+
+
+def proof(finding: Finding, after: Score | None) -> str:
+    if finding.damage is None:
+        return ""
+    text = f"alone, it causes a loss of {finding.damage:.3f}."
+    if finding.uncured and after and finding.uncured != after:
+        return f"{text} Curing it: {_change(finding.uncured, after)}."
+    return text
+
+
+def exclusions(result: DiagnoseResult) -> str:
+    return (
+        f"guilty = {list(result.excluded_nodes)!r}\n"
+        "quantize_static(..., nodes_to_exclude=guilty)  # onnxruntime\n"
+        "nncf.quantize(..., ignored_scope=nncf.IgnoredScope(names=guilty))"
     )

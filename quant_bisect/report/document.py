@@ -1,7 +1,6 @@
 """Results as JSON, with what is needed to reproduce them."""
 
 import dataclasses
-import importlib
 import math
 import platform
 from collections.abc import Iterable, Mapping
@@ -12,13 +11,15 @@ from typing import Any
 
 from quant_bisect.commands.build import BuildResult
 from quant_bisect.commands.diagnose import DiagnoseResult
+from quant_bisect.commands.gate import GateResult
 from quant_bisect.commands.recalibrate import RecalibrateResult
 from quant_bisect.commands.trace import TraceResult
 from quant_bisect.files import sha256
+from quant_bisect.runtime.kernels import cpu_flags
 from quant_bisect.runtime.sessions import runtime_version
 
 FORMAT = 1
-Result = TraceResult | DiagnoseResult | RecalibrateResult | BuildResult
+Result = TraceResult | GateResult | DiagnoseResult | RecalibrateResult | BuildResult
 
 
 def to_document(command: str, result: Result) -> dict[str, Any]:
@@ -38,7 +39,7 @@ def to_document(command: str, result: Result) -> dict[str, Any]:
             "onnxruntime": runtime_version(),
             **{name: version(name) for name in ("qbisect", "onnx", "numpy", "cma")},
         },
-        "cpu": {"machine": platform.machine(), "flags": _cpu_flags()},
+        "cpu": {"machine": platform.machine(), "flags": cpu_flags()},
     }
 
 
@@ -49,14 +50,11 @@ def _models(result: Result) -> Iterable[Path]:
     return [result.subject.model, result.subject.quantized, *written]
 
 
-def _cpu_flags() -> list[str]:
-    features = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
-    return [name for name, present in features.items() if present]
-
-
 def _simple(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
-        return {f.name: _simple(getattr(value, f.name)) for f in dataclasses.fields(value)}
+        return {
+            f.name: _simple(getattr(value, f.name)) for f in dataclasses.fields(value) if f.repr
+        }
     if hasattr(value, "_asdict"):
         return _simple(value._asdict())
     match value:

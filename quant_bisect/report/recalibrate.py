@@ -11,7 +11,7 @@ from quant_bisect.graph.encoding import Bounds
 from quant_bisect.report import terminal
 from quant_bisect.report.terminal import count, plain
 
-_TITLES = {
+TITLES = {
     Step.BEFORE: "before",
     Step.CONVERTED: "for TensorRT",
     Step.MSE: "after MSE",
@@ -33,7 +33,7 @@ def show_recalibration(console: Console, result: RecalibrateResult) -> None:
         console.print()
     if any(stage.step is Step.CONVERTED for stage in result.stages):
         console.print("Converted for TensorRT: symmetric int8, float biases, scales fitted again.")
-    console.print(_outcome(result))
+    console.print(outcome(result))
     for notice in result.notices:
         terminal.show_notice(console, notice)
 
@@ -47,7 +47,7 @@ def _stages(console: Console, result: RecalibrateResult) -> Table:
         )
 
     return terminal.score_table(
-        console, "", [(_TITLES[s.step], s, remark(s)) for s in result.stages]
+        console, "", [(TITLES[s.step], s, remark(s)) for s in result.stages]
     )
 
 
@@ -66,7 +66,7 @@ def _range(bounds: Bounds) -> str:
     return f"[{bounds.low:.3g}, {bounds.high:.3g}]"
 
 
-def _outcome(result: RecalibrateResult) -> Text:
+def outcome(result: RecalibrateResult) -> Text:
     lines = []
     if result.saved.step is Step.BEFORE:
         lines.append(

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from quant_bisect.commands.trials import Score
+from quant_bisect.commands.bench import Score
 
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 
@@ -18,10 +18,13 @@ def open_console(stream: IO[str]) -> Console:
     return Console(file=stream, markup=False, emoji=False, highlight=False)
 
 
+def printable(value: object) -> str:
+    """Control characters are spelled out, so that a name cannot drive a terminal or break XML."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(value))
+
+
 def plain(value: object, style: str = "") -> Text:
-    """Control characters are spelled out, so that a name cannot drive the terminal."""
-    shown = (c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(value))
-    return Text("".join(shown), style)
+    return Text(printable(value), style)
 
 
 def glyph(console: Console, fancy: str, simple: str) -> str:

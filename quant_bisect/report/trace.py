@@ -5,7 +5,8 @@ from rich.table import Table
 from rich.text import Text
 
 from quant_bisect.analysis.verdict import Drop, Verdict
-from quant_bisect.commands.trace import ProbeResult, TraceResult
+from quant_bisect.commands.curves import ProbeResult
+from quant_bisect.commands.trace import TraceResult
 from quant_bisect.report import terminal
 from quant_bisect.report.terminal import glyph, plain
 
@@ -22,7 +23,7 @@ def show_trace(console: Console, result: TraceResult) -> None:
     console.print()
     console.print(_table(console, result))
     console.print()
-    console.print(_verdict(result))
+    console.print(verdict(result))
     if result.onset:
         console.print(
             plain(f"First large drop inside: {result.onset.label}, {_fall(result.onset)}.")
@@ -72,7 +73,7 @@ def _table(console: Console, result: TraceResult) -> Table:
 def _label(console: Console, probe: ProbeResult, width: int) -> Text:
     """A long name loses its start, which exporters repeat."""
     prefix, name = (f" {probe.op[:9]} ", probe.tensor) if probe.inner else ("", probe.label)
-    name = plain(name).plain.replace("\n", " ")
+    name = terminal.printable(name).replace("\n", " ")
     keep = max(4, width - len(prefix))
     if len(name) > keep:
         name = glyph(console, "…", "~") + name[1 - keep :]
@@ -88,7 +89,7 @@ def _place(probe: ProbeResult) -> str:
     return f"{worst.sample}:{','.join(map(str, position))}"
 
 
-def _verdict(result: TraceResult) -> Text:
+def verdict(result: TraceResult) -> Text:
     final = min(
         [p for p in result.probes if p.layer == "FINAL" and not p.inner] or result.probes[-1:],
         key=lambda p: p.cosine,

@@ -57,7 +57,10 @@ class Answers:
             [probe.tensor for probe in pair.finals],
             pair.reference.masked_scores,
         )
-        graph, wanted = pair.reference.graph, [*self._names, *filter(None, [self._scores])]
+        graph, wanted = (
+            pair.reference.graph,
+            [*self._names, *pair.discrete_outputs, *filter(None, [self._scores])],
+        )
         segments = cut(graph, self._names[:1], [wanted])
         self._chain = Chain.of(runtime, graph, segments, pair.reference_recipe, literal=True)
 
@@ -68,7 +71,10 @@ class Answers:
         live = self._chain.run(feed)
         outputs = [check_reference(self.pair, name, live[name]) for name in self._names]
         keys = attended_keys(live[self._scores]) if self._scores else None
-        return Case(self.pair.for_twin(feed), Reference(outputs, keys))
+        return Case(
+            self.pair.for_twin(feed),
+            Reference(outputs, keys, [live[n] for n in self.pair.discrete_outputs]),
+        )
 
 
 def check_reference(pair: Pair, name: str, value: Array) -> Array:

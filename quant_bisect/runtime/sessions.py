@@ -27,6 +27,7 @@ MOST_LANES = 4
 MOST_THREADS_PER_LANE = 8
 _LITERAL = ("session.disable_quant_qdq", "session.disable_double_qdq_remover")
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+_COPY_WEIGHTS = "session.optimized_model_external_initializers_file_name"
 _FATAL_ONLY = 4
 
 
@@ -102,7 +103,13 @@ class Runtime:
                 "Export the model with operators and an opset that it supports."
             ) from error
 
-    def _create(self, model: bytes | str, folder: Path | None, *, literal: bool) -> Any:
+    def save_optimised(self, path: Path, copy: Path) -> None:
+        """Write the graph that onnxruntime makes of a file."""
+        self._create(str(path), None, literal=False, copy=copy)
+
+    def _create(
+        self, model: bytes | str, folder: Path | None, *, literal: bool, copy: Path | None = None
+    ) -> Any:
         """Literal weights are dequantized on each run, which costs less than for each session."""
         _share_arena()
         options = ort.SessionOptions()
@@ -111,6 +118,9 @@ class Runtime:
         options.enable_mem_pattern = False
         options.add_session_config_entry("session.use_env_allocators", "1")
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        if copy:
+            options.optimized_model_filepath = str(copy)
+            options.add_session_config_entry(_COPY_WEIGHTS, f"{copy.name}.data")
         if folder:
             options.add_session_config_entry(_WEIGHTS_FOLDER, str(folder))
         for key in _LITERAL if literal else ():

@@ -1,7 +1,8 @@
 """The steps of a diagnosis, cheapest first. Each works on the model as the earlier ones left it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -38,6 +39,25 @@ Measure = Callable[[Sequence[Sequence[Quantizer]]], Sequence[float]]
 """The damage of each set of quantizers."""
 
 
+@dataclass(frozen=True)
+class Trial:
+    """One set that a bisection tried."""
+
+    search: str
+    quantizers: int
+    damage: float
+
+
+@dataclass(frozen=True)
+class Report:
+    faults: Sequence[Fault]
+    """Worst first."""
+    suspects: Sequence[Suspect] = ()
+    trials: Sequence[Trial] = ()
+    runs: int = 0
+    """How many recipes were measured in all."""
+
+
 class Investigation:
     """Call `run` once. Trials use the literal graph, so that fusions cannot change between them."""
 
@@ -58,11 +78,12 @@ class Investigation:
         self._budget = FEWEST_TRIALS
         self._all_off = UNCHANGED.switching_off(pair.twin.quantizers.values())
         self._all_off_loss: float | None = None
-        self.suspects: Sequence[Suspect] = ()
-        self.trials = 0
+        self._suspects: Sequence[Suspect] = ()
+        self._trials: list[Trial] = []
+        self._runs = 0
 
-    def run(self, cases: Sequence[Case], batch: int) -> list[Fault]:
-        """The faults, worst first. All the cases are screened, and the worst `batch` are tried."""
+    def run(self, cases: Sequence[Case], batch: int) -> Report:
+        """All the cases are screened, and the worst `batch` are tried."""
         runtime, pair = self._runtime, self._pair
         self._progress.stage("Checking the graph")
         shipped = Evaluator(runtime, pair, self._evaluator.objective, 0).losses(
@@ -78,7 +99,7 @@ class Investigation:
         ]
         feeds = [case.feed for case in cases]
         seen = screen(runtime, pair, self._cured(), groups, feeds, self._seed, self._progress)
-        self.suspects = activation_suspects(pair, groups, seen)
+        self._suspects = activation_suspects(pair, groups, seen)
         work = len(self._cases) * (seen.volume + pair.twin.storage.path.stat().st_size)
         self._budget = int(np.clip(TRIAL_WORK / work, FEWEST_TRIALS, MOST_TRIALS))
 
@@ -92,7 +113,8 @@ class Investigation:
             self._evaluator, self._cured(), seen.saturation, self._cases
         ):
             self._faults = [f for f in self._faults if f.cause is not fault.cause] + [fault]
-        return sorted(self._faults, key=lambda fault: -(fault.damage or 0))
+        faults = sorted(self._faults, key=lambda fault: -(fault.damage or 0))
+        return Report(faults, self._suspects, self._trials, self._runs)
 
     def _search(self, shipped: float) -> list[Fault]:
         """The faults of quantizers. A mismatch that turns up on the way is recorded at once."""
@@ -103,14 +125,14 @@ class Investigation:
             self._faults.append(
                 mismatch.fusion_mismatch(self._runtime, pair, recipe, self._cases[0], gap)
             )
-        suspects, parts = list(self.suspects), []
+        suspects, parts = list(self._suspects), []
         if by_weights >= NEGLIGIBLE_LOSS:
             self._compare_graphs(max(NEGLIGIBLE_LOSS, by_weights / 4))
             weights = [s for s in weight_suspects(pair, self._seed) if recipe.encoding(s.witness)]
             suspects += weights
             parts += self._bisect("the weights", weights, self._only_on(self._all_off))
         parts += self._bisect(
-            "the activations", self.suspects, self._only_on(_without(unrounded, accused(parts)))
+            "the activations", self._suspects, self._only_on(_without(unrounded, accused(parts)))
         )
 
         charges, floor = accused(parts), self._all_off_loss or 0.0
@@ -161,7 +183,9 @@ class Investigation:
         bisection, spent = Bisection(suspects, thorough=self._budget > 2 * FEWEST_TRIALS), 0
         self._progress.stage(f"Bisecting {title}", self._budget)
         while spent < self._budget and (sets := bisection.ask()):
-            bisection.tell(measure([[q for s in chosen for q in s.quantizers] for chosen in sets]))
+            quantizers = [[q for s in chosen for q in s.quantizers] for chosen in sets]
+            bisection.tell(damages := measure(quantizers))
+            self._trials += map(partial(Trial, title), map(len, quantizers), damages)
             spent += len(sets)
             self._progress.advance(len(sets))
         return bisection.parts
@@ -219,7 +243,7 @@ class Investigation:
         )
 
     def _losses(self, recipes: Sequence[Recipe], cases: Sequence[Case] = ()) -> list[float]:
-        self.trials += len(recipes)
+        self._runs += len(recipes)
         return list(self._evaluator.losses(recipes, cases or self._cases).mean(axis=1).tolist())
 
 

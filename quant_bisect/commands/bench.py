@@ -1,0 +1,115 @@
+"""What the commands that try recipes share: the cases to try them on, and the final check."""
+
+from __future__ import annotations
+
+import math
+import tempfile
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from quant_bisect.commands.curves import Curve, trace_curve
+from quant_bisect.data import Feed
+from quant_bisect.data.split import fingerprint
+from quant_bisect.graph.lowering import write
+from quant_bisect.graph.pair import Pair
+from quant_bisect.graph.recipe import Recipe
+from quant_bisect.metrics.objective import Objective
+from quant_bisect.metrics.tokens import as_tokens
+from quant_bisect.progress import Progress
+from quant_bisect.runtime.reference import Accuracy, Answers, Case, measure_files
+from quant_bisect.runtime.sessions import Runtime
+
+TRIAL_TOKENS = 1024
+MOST_IN_BATCH = 16
+
+
+@dataclass(frozen=True)
+class Score:
+    """A file on held-out samples. Of several outputs, the worst."""
+
+    cosine: float
+    sqnr_db: float
+    norm_ratio: float
+    top1: float | None
+    loss: float
+
+    @classmethod
+    def of(cls, accuracy: Accuracy) -> Score:
+        worst = accuracy.worst
+        return cls(worst.cosine, worst.sqnr_db, worst.norm_ratio, worst.top1, accuracy.loss)
+
+
+@dataclass(frozen=True)
+class Bench:
+    runtime: Runtime
+    pair: Pair
+    objective: Objective
+    batch: int
+    """How many samples a trial needs, to see enough output tokens."""
+    fit: Sequence[Case]
+    choose: Sequence[Case]
+    progress: Progress
+
+    @classmethod
+    def set_up(
+        cls,
+        runtime: Runtime,
+        pair: Pair,
+        fit: Sequence[Feed],
+        choose: Sequence[Feed],
+        *,
+        least: int,
+        batches: int,
+        progress: Progress,
+    ) -> Bench:
+        """Run the float model on that many `batches` of the samples, of at `least` this size."""
+        progress.stage("Running the float model")
+        answers = Answers(runtime, pair)
+        cases = list(answers.cases(fit[: least * batches]))
+        tokens = as_tokens(cases[0].reference.outputs[0], pair.finals[0].layout.axis)
+        batch = min(max(least, TRIAL_TOKENS // max(math.prod(tokens.shape[:-1]), 1)), MOST_IN_BATCH)
+        cases += answers.cases(fit[len(cases) : batch * batches])
+        others = cases if choose is fit else list(answers.cases(choose[: 3 * batch]))
+        objective = pair.objective.scaled_to([case.reference for case in cases])
+        return cls(runtime, pair, objective, batch, cases, others, progress)
+
+    @property
+    def fingerprints(self) -> list[str]:
+        """Of the samples that a result depends on."""
+        return sorted({fingerprint(case.feed) for case in (*self.fit, *self.choose)})
+
+    def check(
+        self,
+        recipes: Sequence[Recipe],
+        feeds: Iterable[Feed],
+        count: int | None,
+        keep: tuple[Recipe, Path] | None,
+    ) -> tuple[dict[Recipe, Accuracy], int]:
+        """Save each recipe and measure the file. The one to `keep` is named if that works."""
+        self.progress.stage("Checking the saved file on held-out samples", count)
+        runtime, pair = self.runtime, self.pair
+        name, home = (keep[1].name, keep[1].parent) if keep else ("model.onnx", None)
+        if home:
+            home.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=home, prefix=".qbisect-") as folder:
+            files = {recipe: Path(folder, str(n), name) for n, recipe in enumerate(recipes)}
+            for recipe, file in files.items():
+                write(pair.twin, recipe, file, fitted_on=self.fingerprints if recipe.edits else ())
+            if keep:
+                runtime.open_file(files[keep[0]])  # Nothing is kept that cannot be deployed.
+            cases, paths = Answers(runtime, pair).cases(feeds), list(files.values())
+            found, count = measure_files(runtime, pair, self.objective, paths, cases, self.progress)
+            if keep:
+                for file in sorted(files[keep[0]].parent.iterdir(), reverse=True):
+                    file.replace(keep[1].with_name(file.name))
+        return dict(zip(files, found, strict=True)), count
+
+    def curves(self, recipe: Recipe, feeds: Sequence[Feed]) -> dict[str, Curve]:
+        """A trace before the recipe and, if it changes anything, after."""
+        self.progress.stage("Tracing")
+        feeds = feeds[: self.batch]
+        after = (
+            {"after": trace_curve(self.runtime, self.pair, feeds, recipe)} if recipe.edits else {}
+        )
+        return {"before": trace_curve(self.runtime, self.pair, feeds), **after}
