@@ -19,7 +19,7 @@ def next_command(output):
 
 def test_the_demo_folder_runs_as_typed(cli, monkeypatch):
     story = cli("demo", "-o", "my demo").out
-    assert story.index("cliff at L7_attn") < story.index("Verdict: healthy")
+    assert story.index("cliff at L7_attn") < story.index("data-mismatch") < story.index("PASSED")
     monkeypatch.chdir("my demo")
     table = cli("trace", "model.onnx").out
     assert "cliff at L7_attn" in table

@@ -109,7 +109,7 @@ class Bench:
         """A trace before the recipe and, if it changes anything, after."""
         self.progress.stage("Tracing")
         feeds = feeds[: self.batch]
-        after = (
-            {"after": trace_curve(self.runtime, self.pair, feeds, recipe)} if recipe.edits else {}
-        )
-        return {"before": trace_curve(self.runtime, self.pair, feeds), **after}
+        recipes = {"before": None, "after": recipe} if recipe.edits else {"before": None}
+        return {
+            name: trace_curve(self.runtime, self.pair, feeds, r)[0] for name, r in recipes.items()
+        }

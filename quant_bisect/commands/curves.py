@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from quant_bisect.analysis.probing import measure_probes
+from quant_bisect.analysis.verdict import judge
 from quant_bisect.data import Feed
 from quant_bisect.graph.pair import Pair, Probe
 from quant_bisect.graph.recipe import Recipe
@@ -51,6 +52,8 @@ Curve = tuple[ProbeResult, ...]
 
 def trace_curve(
     runtime: Runtime, pair: Pair, feeds: Iterable[Feed], recipe: Recipe | None = None
-) -> Curve:
+) -> tuple[Curve, str | None]:
+    """A row for each block, and the label of the cliff if there is one."""
     measured, _ = measure_probes(runtime, pair, pair.probes, feeds, SILENT, recipe=recipe)
-    return tuple(ProbeResult.of(probe, similarity) for probe, similarity in measured.items())
+    cliff = judge(pair.reference, measured)[1] if measured else None
+    return tuple(ProbeResult.of(*item) for item in measured.items()), cliff.label if cliff else None

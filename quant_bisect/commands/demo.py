@@ -12,6 +12,8 @@ import onnx
 from quant_bisect.calib.minmax import max_calibration
 from quant_bisect.commands import WORKDIR
 from quant_bisect.commands.build import BuildResult, build
+from quant_bisect.commands.diagnose import DiagnoseResult, diagnose
+from quant_bisect.commands.gate import GateResult, gate
 from quant_bisect.commands.recalibrate import RecalibrateResult, recalibrate
 from quant_bisect.commands.trace import TraceResult, trace
 from quant_bisect.errors import InputError
@@ -35,8 +37,9 @@ class DemoResult:
     folder: Path | None
     """Where the files were left, if anywhere."""
     broken: TraceResult
+    diagnosis: DiagnoseResult
     repair: RecalibrateResult
-    repaired: TraceResult
+    gate: GateResult
     engine: BuildResult | None
     """None unless TensorRT-RTX, which needs no GPU, is installed."""
 
@@ -44,13 +47,14 @@ class DemoResult:
 def demo(
     output: StrPath | None = None, *, threads: int | None = None, progress: Progress = SILENT
 ) -> DemoResult:
-    """Trace, recalibrate, trace again and build. The model and its data stay in `output`."""
+    """Trace, diagnose, recalibrate, gate and build. The files stay in `output`."""
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="qbisect-demo-")))
         folder = scratch if output is None else Path(output)
         progress.stage("Building the demo model")
         model = plant(folder)
         broken = trace(model, threads=threads, progress=progress)
+        diagnosis = diagnose(model, threads=threads, progress=progress)
         repair = recalibrate(
             model,
             layers=FAULTY_LAYER,
@@ -59,11 +63,13 @@ def demo(
             workdir=scratch / WORKDIR,
             progress=progress,
         )
-        repaired = trace(model, repair.output, threads=threads, progress=progress)
+        checked = gate(model, repair.output, threads=threads, progress=progress)
         rtx, engine = tensorrt_engine.Backend.RTX, None
         if rtx in tensorrt_engine.installed_backends():
             engine = build(repair.output, backend=rtx, progress=progress)
-    return DemoResult(None if output is None else folder, broken, repair, repaired, engine)
+    return DemoResult(
+        None if output is None else folder, broken, diagnosis, repair, checked, engine
+    )
 
 
 def plant(folder: Path) -> Path:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from quant_bisect.analysis.gate.baseline import Baseline
 from quant_bisect.analysis.gate.limits import Check, Limits
 from quant_bisect.analysis.gate.scoring import Metric, Scoring
 from quant_bisect.analysis.gate.tally import FEWEST_EMBEDDINGS, Task
+from quant_bisect.analysis.verdict import HEALTHY_COSINE
 from quant_bisect.commands import WORKDIR
 from quant_bisect.commands.curves import Curve, trace_curve
 from quant_bisect.commands.subject import WEIGHTS_UNSEEN, Subject, find_samples, open_pair
@@ -94,7 +96,7 @@ def gate(
     with Runtime(threads) as runtime:
         progress.stage("Running both models", source.count)
         scoring.run(runtime, source, old.traced if old else (), progress)
-        checks, curve, needed = list(scoring.checks(rules)), Curve(), 0
+        checks, curve, cliff, needed = list(scoring.checks(rules)), Curve(), None, 0
         compared = old is not None or save_baseline is not None
         new = _measure(runtime, pair, scoring, _scored(pair, task, pool)) if compared else None
         if old and new:
@@ -110,7 +112,7 @@ def gate(
         if failed or by_block or curves or save_baseline is not None:
             progress.stage("Tracing")
             with suppress(RunError):
-                curve = trace_curve(runtime, pair, traced.values())
+                curve, cliff = trace_curve(runtime, pair, traced.values())
 
     checks += [
         Check.at_least("cosine", p.label, p.cosine, by_block[p.label])
@@ -133,7 +135,7 @@ def gate(
         checks=tuple(checks),
         samples=len(scoring.judged),
         left_out=len(scoring.read) - len(scoring.judged),
-        damage_starts=start or _first_damage(curve, checks, by_block),
+        damage_starts=start or _first_damage(curve, cliff, [c for c in checks if not c.passed]),
         changed_models=tuple(models),
         changed_environment=tuple(around),
         curves={"now": curve} if curve else {},
@@ -181,19 +183,15 @@ def _measure(runtime: Runtime, pair: Pair, scoring: Scoring, scored: str) -> Bas
     )
 
 
-def _first_damage(
-    curve: Curve, checks: Sequence[Check], by_block: Mapping[str, float]
-) -> str | None:
-    """The first block under its own limit, or else the first that loses much of the cosine."""
-    failed = [check for check in checks if not check.passed and check.subject != "baseline"]
-    if not failed or not curve:
+def _first_damage(curve: Curve, cliff: str | None, failures: Sequence[Check]) -> str | None:
+    """The cliff, or else the first block that is under its limit, or not healthy, or an output."""
+    subjects = [check.subject for check in failures if check.subject != "baseline"]
+    if not subjects:
         return None
-    if all(check.name == "cosine" and check.subject in by_block for check in failed):
-        return failed[0].subject
-    errors = [max(1 - p.cosine, abs(p.norm_ratio - 1) ** 2 / 2) for p in curve]
-    rises = [after - before for before, after in zip([0.0, *errors], errors, strict=False)]
-    large = (p for p, rise in zip(curve, rises, strict=True) if not rise < max(rises) / 2)
-    return next(large).label if max(errors) > 0.01 else curve[-1].label
+    limited = (p for p in curve if p.label in subjects)
+    unhealthy = (p for p in curve if not p.cosine >= HEALTHY_COSINE)
+    outputs = (p for p in reversed(curve) if p.tensor in subjects)
+    return cliff or next((p.label for p in chain(limited, unhealthy, outputs, curve[-1:])), None)
 
 
 def _notices(scoring: Scoring, task: Task, *, unsaved: bool) -> Iterator[str]:

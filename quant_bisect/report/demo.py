@@ -8,6 +8,8 @@ from rich.text import Text
 from quant_bisect.commands.demo import FAULTY_LAYER, LAYERS, DemoResult
 from quant_bisect.commands.subject import path_argument
 from quant_bisect.report.build import show_build
+from quant_bisect.report.diagnose import show_diagnosis
+from quant_bisect.report.gate import show_gate
 from quant_bisect.report.recalibrate import show_recalibration
 from quant_bisect.report.terminal import show_next
 from quant_bisect.report.trace import show_trace
@@ -23,11 +25,13 @@ def show_demo(console: Console, result: DemoResult) -> None:
     )
     chapter("1. Where does it break?", "trace model.onnx")
     show_trace(console, result.broken)
-    chapter("2. Fit that layer's scales again.", f"recalibrate --layers {FAULTY_LAYER}")
+    chapter("2. Which quantizers, and why?", "diagnose")
+    show_diagnosis(console, result.diagnosis, advice=False)
+    chapter("3. Fit that layer's scales again.", f"recalibrate --layers {FAULTY_LAYER}")
     show_recalibration(console, result.repair)
-    chapter("3. Is the cliff gone?", "trace model.onnx model.recal.onnx")
-    show_trace(console, result.repaired)
-    chapter("4. Build a TensorRT engine.", "build model.recal.onnx")
+    chapter("4. Is it fit to merge?", "gate model.onnx model.recal.onnx")
+    show_gate(console, result.gate)
+    chapter("5. Build a TensorRT engine.", "build model.recal.onnx")
     if result.engine:
         show_build(console, result.engine)
     else:

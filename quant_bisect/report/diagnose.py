@@ -17,7 +17,8 @@ from quant_bisect.report.terminal import count, glyph, plain
 _INDENT = 3
 
 
-def show_diagnosis(console: Console, result: DiagnoseResult) -> None:
+def show_diagnosis(console: Console, result: DiagnoseResult, *, advice: bool = True) -> None:
+    """`advice` adds the commands that cure, and the exclusion list."""
     subject = result.subject
     found = count(len(result.findings), "finding")
     title = f"{subject.quantized.name} against {subject.model.name}: {found}"
@@ -25,11 +26,13 @@ def show_diagnosis(console: Console, result: DiagnoseResult) -> None:
     for number, finding in enumerate(result.findings, 1):
         console.print()
         _show_finding(console, number, finding, result.after)
+        if advice:
+            console.print(plain(" " * _INDENT + finding.command, "cyan"), soft_wrap=True)
     if rows := [(title, score, Text()) for title, score in proof_rows(result).items()]:
         samples = "in-sample" if result.in_sample else count(result.held_out, "held-out sample")
         console.print()
         console.print(terminal.score_table(console, samples, rows))
-    if result.excluded_nodes:
+    if advice and result.excluded_nodes:
         console.print("\nTo keep your own quantizer, leave these nodes out:")
         console.print(plain(exclusions(result), "dim"), soft_wrap=True)
     console.print()
@@ -64,7 +67,6 @@ def _show_finding(console: Console, number: int, finding: Finding, after: Score 
     if text := proof(finding, after):
         show(Text.assemble(("Proof: ", "bold"), text))
     show(Text.assemble(("Cure: ", "bold"), finding.cure))
-    console.print(plain(" " * _INDENT + finding.command, "cyan"), soft_wrap=True)
 
 
 def _span(blocks: Sequence[str]) -> str:

@@ -76,7 +76,7 @@ def regressions(old: Baseline, new: Baseline, size: float) -> tuple[list[Check],
     than there are."""
     if new.data != old.data:
         raise InputError(
-            f"The baseline was made on other data ({old.samples} samples; these are {new.samples}). "
+            f"The baseline was made on other data ({old.samples} samples, not {new.samples}). "
             "Give the same --data and --samples, or make a new one with --save-baseline."
         )
     if new.scored != old.scored:

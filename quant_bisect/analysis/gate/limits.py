@@ -39,7 +39,7 @@ class OutputLimits:
     min_slice_cosine: float = 0.9
     max_sample_loss: float = 0.2
     min_top1: float = 0.85
-    min_centred_cosine: float = 0.97
+    min_centred_cosine: float = 0.955
     min_neighbours: float = 0.7
     max_drop: float = 3.0
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from quant_bisect.analysis.gate.limits import Check, Limits
+from quant_bisect.analysis.gate.limits import Check, Limits, OutputLimits
 from quant_bisect.analysis.gate.tally import Tally, Task, agreement
 from quant_bisect.data import LABELS, Feed
 from quant_bisect.data.split import fingerprint
@@ -105,7 +105,9 @@ class Scoring:
             name = "drop in the metric" if self._metric else "drop in accuracy"
             limit, detail = limits.default.max_drop, f"{before:.1f} to {after:.1f}"
             check = Check.up_to(name, "model", float(before - after), limit, detail)
-            one_sample = limit > 0 and check.value <= 100.001 / max(len(self._scores), 10)
+            one_sample = limit >= OutputLimits.max_drop and check.value <= 100.001 / max(
+                len(self._scores), 10
+            )
             yield replace(check, passed=True) if one_sample and not self._metric else check
 
     @property

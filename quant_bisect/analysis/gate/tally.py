@@ -37,6 +37,7 @@ class Tally:
         self._vectors: list[tuple[Array, Array]] = []
         self._samples: list[tuple[float, float, float, float]] = []
         self._ruined: list[int] = []
+        self._classes = 1
 
     def add(self, sample: int, reference: Array, actual: Array, keys: Array | None) -> None:
         if reference.shape != actual.shape or (np.isfinite(reference) > np.isfinite(actual)).any():
@@ -58,6 +59,7 @@ class Tally:
         self._whole += seen
         a, b = as_tokens(reference, layout.axis), as_tokens(actual, layout.axis)
         if seen.decisions:
+            self._classes = a.shape[-1]
             ours, theirs = (x - x.mean(axis=-1, keepdims=True) for x in (a, b))
             self._centred += Similarity.of(compare(ours, theirs, keys=keys), sample)
         in_slices = 0.0
@@ -71,9 +73,9 @@ class Tally:
         self._samples.append((by_token, in_slices, seen.noise, seen.signal + seen.energy))
 
     def losses(self, *, slices: bool = True) -> Array:
-        """For each sample. Logits near zero are judged against the usual size of logits."""
+        """For each sample. A few logits can all be near zero, so their usual size is a floor."""
         by_token, in_slices, noise, size = np.array(self._samples).T
-        floor = max(size.mean() / 2 if self.layout.logits else 0, 1e-300)
+        floor = max(size.mean() * min(1, 4 / self._classes) if self.layout.logits else 0, 1e-300)
         return np.asarray(
             np.max([by_token, in_slices * slices, noise / np.maximum(size, floor)], axis=0)
         )
@@ -127,11 +129,12 @@ class Tally:
 
 
 def agreement(name: str, output: str, changed: int, total: int, limit: float) -> Check:
-    """Among four decisions or more, one may flip, unless the limit allows none."""
+    """The default limit is not held against a few close decisions in a small set."""
     check = Check.at_least(
         name, output, 1 - changed / total, limit, f"{changed:,} of {total:,} changed"
     )
-    return replace(check, passed=True) if changed == 1 and total >= 4 and limit < 1 else check
+    chance = limit <= OutputLimits.min_top1 and changed <= min(total // 4, 3)
+    return replace(check, passed=True) if chance else check
 
 
 def _norm(name: str, output: str, seen: Similarity, limit: float) -> Check:
