@@ -1,6 +1,7 @@
 import numpy as np
 import onnx
 import pytest
+from onnxruntime.quantization import quantize_dynamic
 
 from fixtures import mutations, small
 from quant_bisect import InputError, Verdict, trace
@@ -123,3 +124,11 @@ def test_a_float_model_that_gives_nan_is_refused():
     onnx.save(net.finish(y=net.op("Sqrt", net.linear(net.input("x", [1, 8]), 8, 8))), "model.onnx")
     with pytest.raises(InputError, match="itself gives NaN"):
         trace("model.onnx", "model.onnx")
+
+
+def test_a_dynamic_twin_is_traced_block_by_block():
+    proto = small.text_encoder()
+    onnx.save(proto, "model.onnx")
+    quantize_dynamic("model.onnx", "model.int8.onnx")
+    result = trace("model.onnx", data=small.samples(proto, 4))
+    assert [0.99 < probe.cosine < 1 for probe in result.probes] == [True] * 5

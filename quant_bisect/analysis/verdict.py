@@ -10,6 +10,7 @@ from quant_bisect.graph.pair import Probe
 from quant_bisect.metrics.similarity import Similarity
 
 HEALTHY_COSINE = 0.98
+HEALTHY_CENTRED_COSINE = 0.955
 HEALTHY_NORM_ERROR = 0.1
 HEALTHY_FLIPS = 0.1
 SMALLEST_CLIFF = 0.02
@@ -44,6 +45,8 @@ def shortfalls(outputs: Iterable[Similarity]) -> list[str]:
     for output in outputs:
         if not output.cosine >= HEALTHY_COSINE:
             found.append(f"cosine {output.cosine:.3f}")
+        if output.centred and not output.centred.pooled_cosine >= HEALTHY_CENTRED_COSINE:
+            found.append(f"centred cosine {output.centred.pooled_cosine:.3f}")
         if not abs(output.norm_ratio - 1) <= HEALTHY_NORM_ERROR:
             found.append(f"norm ratio {output.norm_ratio:.2f}")
         if output.flips > max(output.decisions >= 4, HEALTHY_FLIPS * output.decisions):

@@ -1,6 +1,5 @@
 """`qbisect diagnose`: which quantizers are guilty, and why?"""
 
-import glob
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -11,6 +10,7 @@ from quant_bisect.analysis.diagnosis.findings import Cause, Fault, Picture
 from quant_bisect.analysis.diagnosis.investigation import Investigation, Report, Trial
 from quant_bisect.analysis.diagnosis.suspects import Suspect
 from quant_bisect.commands import WORKDIR
+from quant_bisect.commands.advice import CURES, curing_command, nodes_to_exclude
 from quant_bisect.commands.bench import Bench, Score
 from quant_bisect.commands.curves import Curve
 from quant_bisect.commands.subject import (
@@ -19,17 +19,14 @@ from quant_bisect.commands.subject import (
     find_samples,
     open_models,
     own_twin,
-    path_argument,
 )
-from quant_bisect.commands.synthetic import synthetic_samples
+from quant_bisect.commands.synthetic import blaming_noise, synthetic_samples
 from quant_bisect.commands.twin import make_twin
 from quant_bisect.data.sources import Data, Samples
 from quant_bisect.data.split import Split, split
-from quant_bisect.errors import one_of
+from quant_bisect.errors import InputError, one_of
 from quant_bisect.files import StrPath
-from quant_bisect.graph import ops
 from quant_bisect.graph.lowering import write
-from quant_bisect.graph.model import Role
 from quant_bisect.graph.pair import Pair, pair_up
 from quant_bisect.graph.recipe import UNCHANGED, Recipe
 from quant_bisect.progress import SILENT, Progress
@@ -39,19 +36,6 @@ from quant_bisect.targets import Target
 
 CDF_BINS = 32
 NO_DATA = "No data was given, so only the parameters were checked. Give samples with --data."
-CURES = {
-    Cause.ACTIVATION_OUTLIERS: "Leave these tensors float or 16-bit. Do not clip them.",
-    Cause.SOFTMAX_UNDERFLOW: "Leave the Softmax outputs float or 16-bit.",
-    Cause.MIXED_RANGES: "Leave the model float from the head's decode on.",
-    Cause.MASK_CONSTANT: "Leave the masked scores float, or export with a fill of about -100.",
-    Cause.CLIPPING: "Widen the range.",
-    Cause.DATA_MISMATCH: "Calibrate on the data that the model will see.",
-    Cause.WEIGHT_GRANULARITY: "Quantize these weights per channel, or leave them float.",
-    Cause.DEGENERATE_PARAMETER: "Give it a usable scale, or leave it float.",
-    Cause.GRAPH_MISMATCH: "Quantize the float model again, or restore what differs.",
-    Cause.RUNTIME_MISMATCH: "Use 7-bit weights (reduce_range) or uint8 ones, or leave these float.",
-    Cause.ACCUMULATED_ROUNDING: "Calibrate better, or use more bits.",
-}
 
 
 @dataclass(frozen=True)
@@ -132,6 +116,11 @@ def diagnose(
     """
     target = one_of(Target, target, "target")
     reference, twin = open_models(model, quantized)
+    if twin and twin.integer_operators:
+        raise InputError(
+            f"{twin.path} holds {twin.integer_operators[0].op}, whose quantizers are fixed. "
+            "`trace` and `gate` take it; to diagnose it, quantize it statically in the QDQ format."
+        )
     source = find_samples(reference, data, samples)
     notices = [WEIGHTS_UNSEEN.format(reference.path)] if twin is reference else []
     path = None if output is None else Path(output)
@@ -139,9 +128,10 @@ def diagnose(
         if twin is None:
             made = own_twin(reference.path, Path(workdir))
             seen = source or synthetic_samples(reference, None, seed)
-            twin, unseen, notice = make_twin(
-                runtime, reference, seen, made, target=target, seed=seed, progress=progress
-            )
+            with blaming_noise(reference, seen):
+                twin, unseen, notice = make_twin(
+                    runtime, reference, seen, made, target=target, seed=seed, progress=progress
+                )
             source = source and unseen
             notices.append(notice)
         pair = pair_up(reference, twin, outputs, any_weights=True)
@@ -175,7 +165,7 @@ def diagnose(
         after=scores.get(cured),
         switched_off=len(cured.by_name),
         quantizers=len(pair.twin.quantizers),
-        excluded_nodes=tuple(dict.fromkeys(_nodes(pair, faults))),
+        excluded_nodes=tuple(dict.fromkeys(nodes_to_exclude(pair, faults))),
         ranges=tuple(_ranges(pair, found.suspects)),
         trials=found.runs,
         bisection=tuple(found.trials),
@@ -231,35 +221,8 @@ def _finding(subject: Subject, pair: Pair, fault: Fault, uncured: Score | None) 
         damage=fault.damage,
         uncured=uncured if fault.quantizers else None,
         cure=CURES[fault.cause],
-        command=_command(subject, pair, fault, tensors, blocks),
+        command=curing_command(subject, fault, tensors, blocks),
     )
-
-
-def _command(
-    subject: Subject, pair: Pair, fault: Fault, tensors: Sequence[str], blocks: Sequence[str]
-) -> str:
-    """New scales where those can cure it, and else the model with the guilty switched off."""
-    if fault.cause is Cause.GRAPH_MISMATCH:
-        return subject.command("trace", "--layers", blocks[0] if blocks else "all")
-    if not fault.quantizers or (fault.cause is Cause.DATA_MISMATCH and len(tensors) > 3):
-        return subject.command("recalibrate", "--layers", "all")
-    scalable = all(q.role is Role.ACTIVATION and q.encoding.per_tensor for q in fault.quantizers)
-    if scalable and fault.cause in (Cause.CLIPPING, Cause.DATA_MISMATCH):
-        globs = ",".join(glob.escape(name).replace(",", "?") for name in tensors)
-        return subject.command("recalibrate", f"--layers={globs}")
-    return subject.command("diagnose", "-o", path_argument(subject.free_name("cured")))
-
-
-def _nodes(pair: Pair, faults: Iterable[Fault]) -> Iterator[str]:
-    """A quantizing tool leaves a tensor alone only if the nodes on both its sides are left out."""
-    graph = pair.reference.graph
-    for quantizer in (quantizer for fault in faults for quantizer in fault.quantizers):
-        name = pair.float_name(quantizer)
-        nodes = list(graph.readers.get(name, ()))
-        while (node := graph.producer.get(name)) and name in graph.variables:
-            nodes.append(node)
-            name = node.inputs[0] if node.op in ops.CLAMPS else ""
-        yield from (n.proto.name for n in nodes if n.proto.name and n not in graph.quantizer_of)
 
 
 def _ranges(pair: Pair, suspects: Iterable[Suspect]) -> Iterator[ActivationRange]:

@@ -176,7 +176,7 @@ def _measure(runtime: Runtime, pair: Pair, scoring: Scoring, scored: str) -> Bas
         data=baselines.data_hash(scoring.read),
         samples=len(scoring.read),
         scored=scored,
-        integer_share=round(integer_share(runtime, pair.twin.path), 4),
+        integer_share=round(integer_share(runtime, pair.twin_flow), 4),
         traced=(),
         blocks={},
         losses=scoring.losses(),

@@ -217,7 +217,7 @@ def _chosen(pair: Pair, tunable: Sequence[Group], layers: str) -> list[Group]:
 def _conversion(twin: Graph, target: Target) -> Recipe:
     if target is not Target.TENSORRT:
         return UNCHANGED
-    if nodes := tensorrt_rules.violations(twin).get(tensorrt_rules.Rule.INTEGER_OPERATOR):
+    if nodes := twin.integer_operators:
         raise InputError(
             f"{twin.path} has integer operators that TensorRT cannot take: "
             f"{listing(node.name for node in nodes)}. Quantize it in the QDQ format only."

@@ -62,7 +62,12 @@ class Subject:
         check_output(weights_file(model), self.files, ".data")
 
     def towards_engine(self, quantized: Graph) -> str:
-        """The command that builds this file, or that first makes it fit for TensorRT."""
+        """The command that builds this file, or that first makes it fit for TensorRT. A file that
+        cannot get there is given a baseline."""
+        if quantized.integer_operators or not quantized.activations:
+            return self.command(
+                "gate", "--save-baseline", "baseline.json", quantized=quantized.path
+            )
         if violations(quantized):
             return self.command("recalibrate", "--target", "tensorrt", quantized=quantized.path)
         dynamic = any(spec.dynamic for spec in quantized.inputs)

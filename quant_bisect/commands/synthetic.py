@@ -1,16 +1,19 @@
 """Seeded stand-in input, for a first look at a model that comes with no data."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
 from quant_bisect.data import Feed
 from quant_bisect.data.inputs import Input
 from quant_bisect.data.sources import Samples
+from quant_bisect.errors import InputError, listing
 from quant_bisect.graph import ops
 from quant_bisect.graph.flow import Flow
 from quant_bisect.graph.model import Graph
 from quant_bisect.metrics import Array
+from quant_bisect.runtime.sessions import RunError
 
 DEFAULT_COUNT = 4
 _TOKENS, _PIXELS, _AUDIO = 64, 224, 16000
@@ -26,6 +29,20 @@ def synthetic_samples(graph: Graph, count: int | None, seed: int) -> Samples:
             yield {spec.name: _values(flow, spec, rng).astype(spec.dtype) for spec in graph.inputs}
 
     return Samples(feeds(), count=total, synthetic=True)
+
+
+@contextmanager
+def blaming_noise(graph: Graph, samples: Samples) -> Iterator[None]:
+    """If a model cannot run on synthetic input, the remedy is data, and the details are noise."""
+    try:
+        yield
+    except RunError as error:
+        if not samples.synthetic:
+            raise
+        raise InputError(
+            f"No data was given, and {graph.path} does not run on noise of a guessed size. "
+            f"Give --data, with samples of {listing(graph.inputs)}."
+        ) from error
 
 
 def _values(flow: Flow, spec: Input, rng: np.random.Generator) -> Array:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from quant_bisect.analysis.probing import measure_probes, zoomed_probes
-from quant_bisect.analysis.verdict import Drop, Verdict, drops, first_large, judge
+from quant_bisect.analysis.verdict import Drop, Verdict, drops, first_large, judge, shortfalls
 from quant_bisect.commands import WORKDIR
 from quant_bisect.commands.curves import ProbeResult
 from quant_bisect.commands.subject import (
@@ -16,7 +16,7 @@ from quant_bisect.commands.subject import (
     open_models,
     own_twin,
 )
-from quant_bisect.commands.synthetic import synthetic_samples
+from quant_bisect.commands.synthetic import blaming_noise, synthetic_samples
 from quant_bisect.commands.twin import make_twin
 from quant_bisect.data.sources import Data
 from quant_bisect.errors import InputError, listing, one_of
@@ -38,6 +38,8 @@ class TraceResult:
     probes: tuple[ProbeResult, ...]
     """In graph order."""
     verdict: Verdict
+    shortfalls: tuple[str, ...]
+    """The figures that keep the outputs from being healthy."""
     cliff: Drop | None
     onset: Drop | None
     """When zoomed in, the first tensor at which the cosine falls sharply."""
@@ -75,7 +77,7 @@ def trace(
             "No data was given, so the input is seeded noise. Real samples can break a model "
             "elsewhere: give some with --data."
         )
-    with Runtime(threads) as runtime:
+    with Runtime(threads) as runtime, blaming_noise(reference, source):
         if twin is None:
             path = own_twin(reference.path, Path(workdir))
             twin, source, notice = make_twin(
@@ -112,6 +114,7 @@ def trace(
         per=per,
         probes=tuple(ProbeResult.of(probe, measured[probe]) for probe in shown),
         verdict=verdict,
+        shortfalls=tuple(shortfalls(s for probe, s in ends.items() if probe.block.final)),
         cliff=cliff,
         onset=onset,
         notices=tuple(notices),
@@ -155,9 +158,9 @@ def _next(
 ) -> str:
     if synthetic:
         return subject.command("trace", "--data", "samples.npz")
-    if not pair.twin.quantizers:
-        return subject.command("trace", "--layers", layer or pair.probes[0].block.layer)
     if verdict is Verdict.HEALTHY:
         return subject.towards_engine(pair.twin)
+    if pair.twin.integer_operators or not pair.twin.quantizers:
+        return subject.command("trace", "--layers", layer or pair.probes[0].block.layer)
     targeted = [] if target is Target.ORT else ["--target", target.value]
     return subject.command("diagnose", *targeted)

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from functools import cached_property
 
+import numpy as np
+
 from quant_bisect.graph import ops
 from quant_bisect.graph.model import Graph, Node
 from quant_bisect.metrics.objective import Layout
@@ -130,12 +132,9 @@ class Flow:
         if node.op not in ops.LAYERS:
             return None
         if node.op == "Gather":
-            table = node.inputs[0]
-            return (
-                table
-                if table not in self.graph.variables and self.graph.is_float(node.output)
-                else None
-            )
+            table = self.graph.constant(self.graph.source(node.inputs[0]))
+            embeds = table is not None and table.ndim == 2 and table.dtype != np.int64
+            return node.inputs[0] if embeds else None
         places = (3,) if node.op.startswith(("QLinear", "QGemm")) else (1, 0)
         names = (node.input(place) for place in places)
         return next((n for n in names if n and self.graph.source(n) not in self.depth), None)

@@ -155,7 +155,12 @@ class Graph:
     @cached_property
     def quantized(self) -> bool:
         quantizing = (ops.QUANTIZE, ops.DEQUANTIZE)
-        return any(node.op in quantizing or ops.is_integer(node.op) for node in self.nodes)
+        return bool(self.integer_operators) or any(node.op in quantizing for node in self.nodes)
+
+    @cached_property
+    def integer_operators(self) -> tuple[Node, ...]:
+        """Those of the QOperator and dynamic forms, whose quantizers are inside them."""
+        return tuple(node for node in self.nodes if ops.is_integer(node.op))
 
     @cached_property
     def variables(self) -> frozenset[str]:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from quant_bisect.metrics import Array
-from quant_bisect.metrics.similarity import Similarity, flipped_decisions
+from quant_bisect.metrics.similarity import Similarity
 from quant_bisect.metrics.slices import small_slice
-from quant_bisect.metrics.tokens import as_tokens, compare, inner, unpadded
+from quant_bisect.metrics.tokens import as_tokens, compare, inner
 
 WORST_LOSS = 2.0
 
@@ -34,9 +34,16 @@ class Layout:
         tokens = compare(reference, actual, self.axis, keys, per_channel=per_channel)
         if not self.logits:
             return Similarity.of(tokens, sample)
-        counted = unpadded(keys, as_tokens(reference, self.axis).shape[:-1])
-        flipped = flipped_decisions(reference, actual, self.axis, counted)
-        return Similarity.of(tokens, sample, flipped)
+        a, b = as_tokens(reference, self.axis), as_tokens(actual, self.axis)
+        if a.shape[-1] < 2:
+            return Similarity.of(tokens, sample)
+        with np.errstate(all="ignore"):
+            centred = compare(
+                a - a.mean(-1, keepdims=True), b - b.mean(-1, keepdims=True), keys=keys
+            )
+        flipped = (a.argmax(axis=-1) != b.argmax(axis=-1)) | np.isnan(b).any(axis=-1)
+        found = Similarity.of(tokens, sample, flipped[centred.counted])
+        return replace(found, centred=Similarity.of(centred, sample))
 
     def loss(self, reference: Array, actual: Array, keys: Array | None) -> float:
         """The largest distance: by token, as a whole, or in a slice of small values.

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from quant_bisect.metrics import Array
-from quant_bisect.metrics.tokens import Tokens, as_tokens
+from quant_bisect.metrics.tokens import Tokens
 
 WORST_KEPT = 5
 STRIP_BINS = 250
@@ -51,6 +51,8 @@ class Similarity:
     flips: int = 0
     worst: tuple[WorstToken, ...] = ()
     strip: Strip | None = None
+    centred: Similarity | None = None
+    """Of logits, after each row's mean is taken off."""
 
     @classmethod
     def of(cls, tokens: Tokens, sample: int, flipped: Array | None = None) -> Similarity:
@@ -85,6 +87,9 @@ class Similarity:
             self.flips + other.flips,
             tuple(sorted(self.worst + other.worst)[:WORST_KEPT]),
             self.strip or other.strip,
+            self.centred + other.centred
+            if self.centred and other.centred
+            else self.centred or other.centred,
         )
 
     @property
@@ -116,12 +121,3 @@ class Similarity:
     def top1(self) -> float | None:
         """The share of decisions that agree, or None if the tensor does not hold logits."""
         return 1 - self.flips / self.decisions if self.decisions else None
-
-
-def flipped_decisions(reference: Array, actual: Array, axis: int, counted: Array) -> Array | None:
-    """For each counted row of logits, whether its top class changed."""
-    a, b = as_tokens(reference, axis), as_tokens(actual, axis)
-    if a.shape[-1] < 2:
-        return None
-    flipped = (a.argmax(axis=-1) != b.argmax(axis=-1)) | np.isnan(b).any(axis=-1)
-    return np.asarray(flipped[counted])

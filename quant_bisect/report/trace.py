@@ -7,6 +7,7 @@ from rich.text import Text
 from quant_bisect.analysis.verdict import Drop, Verdict
 from quant_bisect.commands.curves import ProbeResult
 from quant_bisect.commands.trace import TraceResult
+from quant_bisect.errors import listing
 from quant_bisect.report import terminal
 from quant_bisect.report.terminal import glyph, plain
 
@@ -100,7 +101,9 @@ def verdict(result: TraceResult) -> Text:
         detail = f"The cosine falls {_fall(result.cliff)}, and {ending}."
     elif result.verdict is Verdict.GRADUAL:
         headline = Text(result.verdict.value, "bold yellow")
-        detail = f"No one block stands out; {ending}, at {final.norm_ratio:.2f} of its norm."
+        detail = (
+            f"No one block stands out. At the output: {listing(result.shortfalls or [ending], 4)}."
+        )
     else:
         headline, detail = Text(result.verdict.value, "bold green"), f"{ending}."
     return Text.assemble(("Verdict: ", "bold"), headline, ". ", plain(detail))

@@ -1,7 +1,6 @@
 """What onnxruntime really runs, and on what."""
 
 import importlib
-import math
 import platform
 import tempfile
 from pathlib import Path
@@ -14,17 +13,22 @@ from quant_bisect.runtime.sessions import Runtime, runtime_version
 _INSTRUCTIONS = ("AVX2", "AVX512F", "AVX512VNNI", "ASIMD", "ASIMDDP", "SVE")
 
 
-def integer_share(runtime: Runtime, path: Path) -> float:
+def integer_share(runtime: Runtime, flow: Flow) -> float:
     """The share of the layers' weights, by count, that integer kernels multiply once the file is
     optimised at default settings. The number of Q/DQ nodes does not tell."""
     with tempfile.TemporaryDirectory() as folder:
-        runtime.save_optimised(path, optimised := Path(folder, "optimised.onnx"))
-        flow, sizes = Flow(read(optimised)), {True: 0, False: 0}
-    for layer, name in flow.weights.items():
-        stored = flow.graph.initializers.get(flow.graph.source(name))
-        if stored and layer.op != "Gather":
-            sizes[ops.is_integer(layer.op) and layer.op != "MatMulNBits"] += math.prod(stored.dims)
-    return sizes[True] / max(sum(sizes.values()), 1)
+        runtime.save_optimised(flow.graph.path, path := Path(folder, "optimised.onnx"))
+        sizes = _weight_sizes(Flow(read(path)))
+    integer = sum(size for op, size in sizes if ops.is_integer(op) and op != "MatMulNBits")
+    return min(integer / max(sum(size for _, size in _weight_sizes(flow)), 1), 1.0)
+
+
+def _weight_sizes(flow: Flow) -> list[tuple[str, int]]:
+    graph = flow.graph
+    weights = (
+        (layer.op, graph.constant(graph.source(name))) for layer, name in flow.weights.items()
+    )
+    return [(op, weight.size) for op, weight in weights if weight is not None and op != "Gather"]
 
 
 def cpu_flags() -> list[str]:

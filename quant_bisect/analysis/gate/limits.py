@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
+from quant_bisect.analysis.verdict import HEALTHY_CENTRED_COSINE, HEALTHY_COSINE
 from quant_bisect.errors import InputError, suggestion
 
 
@@ -34,12 +35,12 @@ class Check:
 
 @dataclass(frozen=True)
 class OutputLimits:
-    min_cosine: float = 0.98
+    min_cosine: float = HEALTHY_COSINE
     max_norm_error: float = 0.07
     min_slice_cosine: float = 0.9
     max_sample_loss: float = 0.2
     min_top1: float = 0.85
-    min_centred_cosine: float = 0.955
+    min_centred_cosine: float = HEALTHY_CENTRED_COSINE
     min_neighbours: float = 0.7
     max_drop: float = 3.0
 

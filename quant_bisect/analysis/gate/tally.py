@@ -32,7 +32,7 @@ class Tally:
         logits = layout.logits if task is Task.AUTO else task is Task.LOGITS
         self.name, self.layout = name, replace(layout, logits=logits)
         self._pooling = pooling if task is Task.EMBEDDING else None
-        self._whole, self._centred = Similarity(), Similarity()
+        self._whole = Similarity()
         self._slices: dict[int, Similarity] = {}
         self._vectors: list[tuple[Array, Array]] = []
         self._samples: list[tuple[float, float, float, float]] = []
@@ -58,10 +58,7 @@ class Tally:
         seen = layout.similarity(reference, actual, keys, sample)
         self._whole += seen
         a, b = as_tokens(reference, layout.axis), as_tokens(actual, layout.axis)
-        if seen.decisions:
-            self._classes = a.shape[-1]
-            ours, theirs = (x - x.mean(axis=-1, keepdims=True) for x in (a, b))
-            self._centred += Similarity.of(compare(ours, theirs, keys=keys), sample)
+        self._classes = a.shape[-1]
         in_slices = 0.0
         for depth, (ours, theirs) in enumerate(small_slices(reference, actual)):
             part = compare(ours, theirs).pooled()
@@ -101,9 +98,9 @@ class Tally:
         yield Check.up_to(
             "worst sample's loss", name, float(losses.max()), limits.max_sample_loss, worst
         )
-        if whole.decisions:
+        if whole.centred and whole.decisions:
             yield Check.at_least(
-                "centred cosine", name, self._centred.pooled_cosine, limits.min_centred_cosine
+                "centred cosine", name, whole.centred.pooled_cosine, limits.min_centred_cosine
             )
             yield agreement("top-1 agreement", name, whole.flips, whole.decisions, limits.min_top1)
         if self.has_neighbours:
