@@ -13,7 +13,7 @@ from quant_bisect import InputError, diagnose
 from quant_bisect.analysis.diagnosis.saturation import kernels_at_risk
 from quant_bisect.graph.pair import pair_up
 from quant_bisect.graph.reading import read
-from quant_bisect.metrics.slices import small_slice
+from quant_bisect.metrics.slices import small_slices
 from quant_bisect.metrics.spread import Spread
 from tests import oracle
 
@@ -187,12 +187,27 @@ def test_a_spread_keeps_the_extremes_and_the_shares(seed):
 def test_slices_are_kinds_of_value_and_not_peaks():
     rng = np.random.default_rng(0)
     detections = rng.random((1, 84, 50)) * np.where(np.arange(84) < 4, 640, 1)[:, None]
-    assert small_slice(detections).indices == tuple(range(4, 84))
-    assert small_slice(detections.transpose(0, 2, 1)).axis == 2
+    for tensor, axis in (
+        (detections, -2),
+        (detections.transpose(0, 2, 1), -1),
+        (detections[0], -2),
+    ):
+        assert [(s.axis, s.indices) for s in small_slices([tensor])] == [
+            (axis, tuple(range(4, 84)))
+        ]
+    poses = rng.uniform(0.3, 1, (8, 1, 51)) * np.tile([640, 12, 1], 17)
+    assert small_slices(list(poses))[-1].indices == tuple(range(2, 51, 3))
     heat = 0.01 * rng.random((1, 1, 20, 20))
     heat[0, 0, 4, 9] = 10
-    assert small_slice(heat) is None
-    assert small_slice(rng.standard_normal((1, 1000))) is None
+    assert small_slices([heat]) == small_slices(list(rng.standard_normal((8, 1, 1000)))) == ()
+
+
+@pytest.mark.parametrize("place", range(4))
+def test_a_fault_in_one_sample_is_found_wherever_it_falls(place, tmp_path):
+    planted = faults.plant("clipping", 0, tmp_path)
+    quiet = [{"x": feed["x"].clip(0, 0.1) * 3} for feed in planted.feeds[:7]]
+    result = diagnose(planted.model, planted.broken, data=[*quiet, planted.feeds[7 + place]])
+    assert faults.mistake("clipping", planted, result.findings) is None
 
 
 def test_a_qoperator_file_is_refused_and_not_misread(quantized):

@@ -6,6 +6,7 @@ import math
 import tempfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from quant_bisect.commands.curves import Curve, trace_curve
@@ -13,15 +14,17 @@ from quant_bisect.data import Feed
 from quant_bisect.data.split import fingerprint
 from quant_bisect.graph.lowering import write
 from quant_bisect.graph.pair import Pair
-from quant_bisect.graph.recipe import Recipe
+from quant_bisect.graph.recipe import UNCHANGED, Recipe
 from quant_bisect.metrics.objective import Objective
 from quant_bisect.metrics.tokens import as_tokens
 from quant_bisect.progress import Progress
+from quant_bisect.runtime.evaluator import Evaluator
 from quant_bisect.runtime.reference import Accuracy, Answers, Case, measure_files
 from quant_bisect.runtime.sessions import Runtime
 
 TRIAL_TOKENS = 1024
 MOST_IN_BATCH = 16
+RUINED_LOSS = 0.25
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,24 @@ class Bench:
     def fingerprints(self) -> list[str]:
         """Of the samples that a result depends on."""
         return sorted({fingerprint(case.feed) for case in (*self.fit, *self.choose)})
+
+    def ruined(self, feeds: Sequence[Feed]) -> dict[Case, Feed]:
+        """Up to a batch of the samples on which the twin fails outright, among a bounded number."""
+        feeds = feeds[: 12 * self.batch if self.batch > 1 else 6]
+        self.progress.stage("Looking for rare failures", len(feeds))
+        answers, evaluator = (
+            Answers(self.runtime, self.pair),
+            Evaluator(self.runtime, self.pair, self.objective, 0),
+        )
+
+        def judge(feed: Feed) -> Case | None:
+            case = answers.case(feed)
+            loss = self.objective.loss(case.reference, evaluator.outputs(UNCHANGED, case))
+            self.progress.advance()
+            return case if loss > RUINED_LOSS else None
+
+        found = zip(self.runtime.map(judge, feeds), feeds, strict=True)
+        return dict(islice(((case, feed) for case, feed in found if case), self.batch))
 
     def check(
         self,

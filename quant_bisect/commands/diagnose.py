@@ -1,7 +1,8 @@
 """`qbisect diagnose`: which quantizers are guilty, and why?"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 
@@ -144,13 +145,10 @@ def diagnose(
             if path:
                 write(pair.twin, _switching_off(found.faults), path)
         else:
-            parts = split(source, seed)
-            pool = parts.fit if parts.choose is parts.fit else [*parts.fit, *parts.choose]
-            bench = Bench.set_up(runtime, pair, pool, (), least=1, batches=2, progress=progress)
-            found = Investigation(
-                runtime, pair, bench.objective, memory=memory, seed=seed, progress=progress
-            ).run(bench.fit, bench.batch)
-            proof = _prove(bench, found.faults, parts, path, curves=curves)
+            found, proof = _investigate(
+                runtime, pair, split(source, seed), memory, seed, progress, path, curves
+            )
+            notices += found.notices
 
     faults, scores = found.faults, proof.scores
     findings = tuple(
@@ -186,6 +184,29 @@ class _Proof:
     in_sample: bool = False
 
 
+def _investigate(
+    runtime: Runtime,
+    pair: Pair,
+    parts: Split,
+    memory: int,
+    seed: int,
+    progress: Progress,
+    path: Path | None,
+    curves: bool,
+) -> tuple[Report, _Proof]:
+    """If the usual samples show nothing, look among more for the rare one that is ruined."""
+    pool = parts.fit if parts.choose is parts.fit else [*parts.fit, *parts.choose]
+    bench = Bench.set_up(runtime, pair, pool, (), least=1, batches=2, progress=progress)
+    begin = partial(
+        Investigation, runtime, pair, bench.objective, memory=memory, seed=seed, progress=progress
+    )
+    found = begin().run(bench.fit, bench.batch)
+    if not found.faults and (ruined := bench.ruined([*parts.report, *pool])):
+        bench, parts = replace(bench, fit=list(ruined)), Split((), (), list(ruined.values()), True)
+        found = begin().run(bench.fit, bench.batch)
+    return found, _prove(bench, found.faults, parts, path, curves=curves)
+
+
 def _prove(
     bench: Bench, faults: Sequence[Fault], parts: Split, path: Path | None, *, curves: bool
 ) -> _Proof:
@@ -219,7 +240,9 @@ def _finding(subject: Subject, pair: Pair, fault: Fault, uncured: Score | None) 
         evidence=fault.evidence.numbers,
         picture=fault.evidence.picture,
         damage=fault.damage,
-        uncured=uncured if fault.quantizers else None,
+        uncured=uncured
+        if fault.quantizers and not fault.evidence.numbers.get("emulated")
+        else None,
         cure=CURES[fault.cause],
         command=curing_command(subject, fault, tensors, blocks),
     )

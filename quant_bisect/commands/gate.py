@@ -23,6 +23,7 @@ from quant_bisect.files import StrPath, check_output, sha256
 from quant_bisect.graph.pair import Pair, pair_up
 from quant_bisect.graph.selectors import select
 from quant_bisect.metrics.embedding import Pool
+from quant_bisect.metrics.paired import FEWEST_SAMPLES
 from quant_bisect.progress import SILENT, Progress
 from quant_bisect.runtime.kernels import environment, integer_share
 from quant_bisect.runtime.sessions import RunError, Runtime
@@ -122,13 +123,15 @@ def gate(
     passed = all(check.passed for check in checks)
     new = new and replace(new, traced=sorted(traced), blocks={p.label: 1 - p.cosine for p in curve})
     regressed = any(check.subject == "baseline" and not check.passed for check in checks)
-    saved = None if save_baseline is None or regressed else Path(save_baseline)
+    saved = None if save_baseline is None else Path(save_baseline)
+    spared = saved is not None and not passed and saved.exists()
+    saved = None if spared else saved
     if new and saved:
         new.save(saved)
     models, around = baselines.differences(old, new) if old and new else ([], [])
     start = baselines.first_new_damage(old, new) if old and new and regressed else None
     notices = [WEIGHTS_UNSEEN.format(reference.path)] if twin is reference else []
-    notices += _notices(scoring, task, unsaved=save_baseline is not None and regressed)
+    notices += _notices(scoring, task, spared=spared, saved=saved is not None)
     return GateResult(
         subject=subject,
         passed=passed,
@@ -194,10 +197,12 @@ def _first_damage(curve: Curve, cliff: str | None, failures: Sequence[Check]) ->
     return cliff or next((p.label for p in chain(limited, unhealthy, outputs, curve[-1:])), None)
 
 
-def _notices(scoring: Scoring, task: Task, *, unsaved: bool) -> Iterator[str]:
+def _notices(scoring: Scoring, task: Task, *, spared: bool, saved: bool) -> Iterator[str]:
     if scoring.labelled and not scoring.scored_task:
         yield "The labels were not used: they are not a class for each row of logits. See --metric."
     if task is Task.EMBEDDING and not scoring.tallies[0].has_neighbours:
         yield f"Neighbours were not compared, since that takes {FEWEST_EMBEDDINGS} embeddings."
-    if unsaved:
-        yield "The baseline was not replaced, since the model regressed from it."
+    if spared:
+        yield "The baseline was not replaced, as the gate failed. Delete it to accept this model."
+    if saved and len(scoring.judged) < FEWEST_SAMPLES:
+        yield f"A comparison with this baseline will need at least {FEWEST_SAMPLES} samples."

@@ -7,8 +7,8 @@ import numpy as np
 
 from quant_bisect.metrics import Array
 from quant_bisect.metrics.similarity import Similarity
-from quant_bisect.metrics.slices import small_slice
-from quant_bisect.metrics.tokens import as_tokens, compare, inner
+from quant_bisect.metrics.slices import Slice, small_slices
+from quant_bisect.metrics.tokens import MASK_FILL, as_tokens, compare, inner
 
 WORST_LOSS = 2.0
 
@@ -21,6 +21,7 @@ class Layout:
     logits: bool = False
     floor: float = 0.0
     """The usual energy of a row of logits. Rows near zero would otherwise rule the loss."""
+    slices: tuple[Slice, ...] = ()
 
     def similarity(
         self,
@@ -37,10 +38,8 @@ class Layout:
         a, b = as_tokens(reference, self.axis), as_tokens(actual, self.axis)
         if a.shape[-1] < 2:
             return Similarity.of(tokens, sample)
-        with np.errstate(all="ignore"):
-            centred = compare(
-                a - a.mean(-1, keepdims=True), b - b.mean(-1, keepdims=True), keys=keys
-            )
+        possible = a > -MASK_FILL
+        centred = compare(_centred(a, possible), _centred(b, possible), keys=keys)
         flipped = (a.argmax(axis=-1) != b.argmax(axis=-1)) | np.isnan(b).any(axis=-1)
         found = Similarity.of(tokens, sample, flipped[centred.counted])
         return replace(found, centred=Similarity.of(centred, sample))
@@ -58,8 +57,8 @@ class Layout:
         a, b = as_tokens(reference, self.axis), as_tokens(actual, self.axis)
         tokens = compare(a, b, keys=keys)
         loss = max(tokens.distance(self.floor), tokens.pooled().distance(self.floor))
-        if part := small_slice(reference):
-            return max(loss, compare(part.of(reference), part.of(actual)).pooled().distance())
+        if parts := [part for part in self.slices if part.fits(reference)]:
+            return max(loss, *(part.distance(reference, actual) for part in parts))
         if self.logits:
             return (loss + compare(_softmax(a), _softmax(b), keys=keys).distance()) / 2
         return loss
@@ -82,11 +81,14 @@ class Objective:
     layouts: Sequence[Layout]
 
     def scaled_to(self, references: Sequence[Reference]) -> "Objective":
+        """With what some samples show of each output: its usual size, and its small slices."""
+
         def scaled(place: int, layout: Layout) -> Layout:
-            rows = [as_tokens(reference.outputs[place], layout.axis) for reference in references]
+            outputs = [reference.outputs[place] for reference in references]
+            rows = [as_tokens(np.where(x > -MASK_FILL, x, 0), layout.axis) for x in outputs]
             energies = np.concatenate([inner(row, row).ravel() for row in rows])
-            usable = layout.logits and energies.size and np.isfinite(energies).all()
-            return replace(layout, floor=float(np.median(energies))) if usable else layout
+            floor = float(np.median(energies)) if layout.logits and energies.size else 0.0
+            return replace(layout, floor=floor, slices=small_slices(outputs))
 
         return Objective([scaled(place, layout) for place, layout in enumerate(self.layouts)])
 
@@ -102,6 +104,13 @@ class Objective:
             layout.similarity(a, b if a.shape == b.shape else a * np.nan, reference.keys, sample)
             for layout, a, b in scored
         ]
+
+
+def _centred(logits: Array, possible: Array) -> Array:
+    """Classes that the model rules out with minus infinity are left aside."""
+    with np.errstate(all="ignore"):
+        total = logits.sum(axis=-1, keepdims=True, where=possible)
+        return np.where(possible, logits - total / possible.sum(axis=-1, keepdims=True), 0)
 
 
 def _softmax(logits: Array) -> Array:

@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.text import Text
 
 from quant_bisect.analysis.diagnosis.findings import Picture
+from quant_bisect.analysis.diagnosis.investigation import HEALTHY_LOSS
 from quant_bisect.commands.bench import Score
 from quant_bisect.commands.diagnose import DiagnoseResult, Finding
 from quant_bisect.errors import listing
@@ -37,7 +38,12 @@ def show_diagnosis(console: Console, result: DiagnoseResult, *, advice: bool = T
         console.print(plain(exclusions(result), "dim"), soft_wrap=True)
     console.print()
     if result.before and not result.findings:
-        console.print(Text("The model is healthy on these samples.", "bold green"))
+        if result.before.loss < HEALTHY_LOSS:
+            console.print(Text("The model is healthy on these samples.", "bold green"))
+        else:
+            console.print(
+                Text("No cause was proven for this loss. More samples may show one.", "yellow")
+            )
     for notice in result.notices:
         terminal.show_notice(console, notice)
     if result.output:

@@ -78,10 +78,11 @@ class Answers:
 
 
 def check_reference(pair: Pair, name: str, value: Array) -> Array:
-    if np.isnan(value).any():
+    """Minus infinity may rule out some classes. Any other value must be finite."""
+    if not (value < np.inf).all() or (value.size and not np.isfinite(value).any()):
         raise InputError(
-            f"{pair.reference.graph.path} itself gives NaN in {name} on this data, so there is "
-            "nothing to compare with. Check the preprocessing of the samples."
+            f"{pair.reference.graph.path} itself gives NaN or infinity in {name} on this data, "
+            "so there is nothing to compare with. Check the preprocessing of the samples."
         )
     return value
 

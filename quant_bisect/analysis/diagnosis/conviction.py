@@ -51,14 +51,16 @@ def accused(parts: Sequence[Part]) -> list[Charge]:
 def standing_out(charges: Sequence[Charge], leftover: float) -> list[Charge]:
     """The charges that matter beside `leftover`, the loss with all of them off.
 
-    At 4 bits every quantizer does harm and many have a symptom, but none is the culprit.
+    At 4 bits every quantizer does harm and many have a symptom, but none is the culprit. One with
+    no symptom must do more harm than all the innocent.
     """
     by_cause = defaultdict(list)
     for charge in sorted(charges, key=lambda charge: -charge.damage):
-        by_cause[charge if charge.cause is Cause.ACCUMULATED_ROUNDING else charge.cause].append(
-            charge
-        )
-    kept: list[Charge] = []
+        by_cause[charge.cause].append(charge)
+    plain = by_cause.pop(Cause.ACCUMULATED_ROUNDING, [])
+    leftover += sum(charge.damage for charge in plain)
+    kept = [c for c in plain[:1] if c.damage > max(leftover - c.damage, 4 * LEAST_DAMAGE)]
+    leftover -= sum(charge.damage for charge in kept)
     for group in sorted(by_cause.values(), key=lambda group: sum(c.damage for c in group)):
         damage = sum(charge.damage for charge in group)
         if damage < STANDS_OUT * leftover:

@@ -8,6 +8,7 @@ import numpy as np
 from quant_bisect.analysis.diagnosis.findings import Cause, Evidence, Fault
 from quant_bisect.analysis.diagnosis.screening import is_masked
 from quant_bisect.errors import listing
+from quant_bisect.graph.groups import bias_factors
 from quant_bisect.graph.model import Quantizer, Role
 from quant_bisect.graph.pair import Pair
 
@@ -24,7 +25,9 @@ def degenerate_faults(pair: Pair) -> Iterator[Fault]:
         scales = [_worst_scale(quantizer) for quantizer in quantizers]
         text = f"{flaw}. Scale: {listing((f'{scale:.3g}' for scale in scales), 4)}."
         cause = Cause.MASK_CONSTANT if flaw == _MASKED else Cause.DEGENERATE_PARAMETER
-        yield Fault(cause, Evidence(text, {"scales": scales}), tuple(quantizers))
+        # onnxruntime quantizes a float bias again, to the same grid, while its weight is quantized.
+        weights = [factors[1] for q in quantizers if (factors := bias_factors(pair.twin, q))]
+        yield Fault(cause, Evidence(text, {"scales": scales}), (*quantizers, *weights))
 
 
 def _flaw(pair: Pair, quantizer: Quantizer) -> str | None:

@@ -32,6 +32,7 @@ TRIAL_WORK = 2e9
 """Small models get more trials: as many as move this many values."""
 TOGETHER = 4
 """If the innocent do this many times more harm together than apart, they are searched again."""
+RUINED_CHANNELS = 0.15
 _SAME_GRAPH = 1e-5
 _CONSEQUENCES = (Cause.CLIPPING, Cause.DATA_MISMATCH, Cause.ACCUMULATED_ROUNDING)
 
@@ -56,6 +57,7 @@ class Report:
     trials: Sequence[Trial] = ()
     runs: int = 0
     """How many recipes were measured in all."""
+    notices: Sequence[str] = ()
 
 
 class Investigation:
@@ -109,12 +111,19 @@ class Investigation:
             loss, healthy = float(shipped[worst].mean()), bool(shipped.mean() < HEALTHY_LOSS)
             found = self._search(loss)
             self._faults += self._notable(found, cases, loss, healthy=healthy)
+        notices = []
         if fault := mismatch.saturation(
             self._evaluator, self._cured(), seen.saturation, self._cases
         ):
-            self._faults = [f for f in self._faults if f.cause is not fault.cause] + [fault]
+            others = [other for other in self._faults if other.cause is not fault.cause]
+            widespread = max(s.share for s in seen.saturation.values()) >= mismatch.WIDESPREAD
+            if widespread or len(others) < len(self._faults):
+                self._faults = [*others, fault]
+            else:
+                notices.append(f"{fault.evidence.text} If you deploy on one, use 7-bit weights.")
+        self._faults = self._faults or self._ruined_channels()
         faults = sorted(self._faults, key=lambda fault: -(fault.damage or 0))
-        return Report(faults, self._suspects, self._trials, self._runs)
+        return Report(faults, self._suspects, self._trials, self._runs, notices)
 
     def _search(self, shipped: float) -> list[Fault]:
         """The faults of quantizers. A mismatch that turns up on the way is recorded at once."""
@@ -128,7 +137,11 @@ class Investigation:
         suspects, parts = list(self._suspects), []
         if by_weights >= NEGLIGIBLE_LOSS:
             self._compare_graphs(max(NEGLIGIBLE_LOSS, by_weights / 4))
-            weights = [s for s in weight_suspects(pair, self._seed) if recipe.encoding(s.witness)]
+            weights = list(
+                weight_suspects(
+                    pair, filter(recipe.encoding, pair.twin.quantizers.values()), self._seed
+                )
+            )
             suspects += weights
             parts += self._bisect("the weights", weights, self._only_on(self._all_off))
         parts += self._bisect(
@@ -211,6 +224,18 @@ class Investigation:
         self._evaluator.rebase(all_on)
         return lambda sets: [
             loss - left for left in self._losses([all_on.switching_off(s) for s in sets])
+        ]
+
+    def _ruined_channels(self) -> list[Fault]:
+        """Small output channels can be wiped out by a last layer's weight at next to no loss."""
+        pair, flow = self._pair, self._pair.twin_flow
+        depths = {flow.depth.get(pair.twin.source(probe.twin)) for probe in pair.finals}
+        last = (name for layer, name in flow.weights.items() if flow.depth[layer.output] in depths)
+        weights = [pair.twin.behind[name] for name in last if name in pair.twin.behind]
+        return [
+            explain(pair, Charge(suspect.symptom, (suspect,), suspect.error))
+            for suspect in weight_suspects(pair, weights, self._seed)
+            if suspect.symptom is Cause.WEIGHT_GRANULARITY and suspect.error > RUINED_CHANNELS
         ]
 
     def _weigh_degenerate(self) -> None:

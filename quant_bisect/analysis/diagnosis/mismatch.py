@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from quant_bisect.analysis.diagnosis.findings import Cause, Evidence, Fault
-from quant_bisect.analysis.diagnosis.saturation import Kernel, emulated_loss
+from quant_bisect.analysis.diagnosis.saturation import Kernel, Saturation, emulated_loss
 from quant_bisect.analysis.probing import measure_probes, zoomed_probes
 from quant_bisect.graph import ops
 from quant_bisect.graph.model import Node
@@ -24,6 +24,8 @@ from quant_bisect.runtime.sessions import Runtime
 SATURATING = 0.02
 """The relative error in a layer's output from which its saturation is emulated."""
 LEAST_RUNTIME_DAMAGE = 0.04
+WIDESPREAD = 0.1
+"""If fewer pairs than this saturate, and not on this CPU, it is a risk and not yet a fault."""
 
 
 def visible_differences(pair: Pair) -> list[Node]:
@@ -76,10 +78,12 @@ def graph_mismatch(runtime: Runtime, pair: Pair, all_off: Recipe, case: Case, lo
 
 
 def saturation(
-    evaluator: Evaluator, recipe: Recipe, errors: Mapping[Kernel, float], cases: Sequence[Case]
+    evaluator: Evaluator, recipe: Recipe, errors: Mapping[Kernel, Saturation], cases: Sequence[Case]
 ) -> Fault | None:
     """Proven by emulation, so the answer is the same on any CPU."""
-    kernels = sorted((k for k in errors if errors[k] > SATURATING), key=lambda k: k.layer.index)
+    kernels = sorted(
+        (k for k in errors if errors[k].error > SATURATING), key=lambda k: k.layer.index
+    )
     if not kernels:
         return None
     exact = float(evaluator.losses([recipe], cases).mean())
@@ -90,9 +94,11 @@ def saturation(
     text = (
         "On x86 CPUs without VNNI, 8-bit products are added in pairs in 16 bits. Emulated here, "
         f"that saturates in the layer of {pair.float_name(worst.weight)}, and changes its output "
-        f"by {errors[worst] ** 0.5:.0%}."
+        f"by {errors[worst].error ** 0.5:.0%}."
     )
-    evidence = Evidence(text, {"emulated": True, "layer_error": errors[worst]})
+    evidence = Evidence(
+        text, {"emulated": True, "layer_error": errors[worst].error, "pairs": errors[worst].share}
+    )
     outputs = tuple(pair.float_names.get(k.layer.output, k.layer.output) for k in kernels)
     return Fault(
         Cause.RUNTIME_MISMATCH, evidence, tuple(k.weight for k in kernels), outputs, damage
@@ -104,14 +110,17 @@ def fusion_mismatch(
 ) -> Fault:
     """Give each block the literal graph's input, and find where the optimised one departs most."""
     ends = [probe.twin for probe in pair.probes]
-    segments = cut(pair.twin, ends, [[end] for end in ends])
+    segments = cut(pair.twin, ends, [[p.twin] if p.block.final else [] for p in pair.probes])
     chains = (
         Chain.of(runtime, pair.twin, segments, recipe, literal=x).steps for x in (True, False)
     )
     live, distances = case.feed, []
-    for end, literal, optimised in zip(ends, *chains, strict=True):
-        expected = literal.run(live)
-        distances.append(compare(expected[end], optimised.run(live)[end]).pooled().distance())
+    for literal, optimised in zip(*chains, strict=True):
+        expected, actual = literal.run(live), optimised.run(live)
+        made = (name for name in literal.segment.outputs if pair.twin.is_float(name))
+        distances.append(
+            max((compare(expected[n], actual[n]).pooled().distance() for n in made), default=0)
+        )
         live = literal.survivors(expected)
     probe = pair.probes[int(np.argmax(distances))]
     text = (

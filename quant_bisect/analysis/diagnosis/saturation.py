@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -23,6 +24,13 @@ _EIGHT_BITS = (TensorProto.INT8, TensorProto.UINT8)
 _CHUNK = 2**22
 
 
+class Saturation(NamedTuple):
+    error: float
+    """The relative squared error of the layer's output."""
+    share: float
+    """Of the pairs of products."""
+
+
 @dataclass(frozen=True, eq=False)
 class Kernel:
     """A layer with pairs of weights that are large enough to saturate."""
@@ -36,25 +44,24 @@ class Kernel:
     starts: Array
     """For each such pair, its output channel and the place of its first weight."""
 
-    def error(self, values: Array, rows: int) -> float:
-        """The layer's relative squared error on some rows of this input."""
+    def measure(self, values: Array, rows: int) -> Saturation:
+        """On some rows of this input."""
         patches = self._patches(values)
-        picks = np.linspace(0, np.prod(patches.shape[: -self.codes.ndim + 1]) - 1, rows).astype(int)
-        chosen = patches[np.unravel_index(np.unique(picks), patches.shape[: -self.codes.ndim + 1])]
-        chosen = chosen.reshape(len(chosen), -1)
-        lost = self._lost(chosen)
-        if not lost.any():
-            return 0.0
+        positions = patches.shape[: 1 - self.codes.ndim]
+        picks = np.unique(np.linspace(0, np.prod(positions) - 1, rows).astype(int))
+        chosen = patches[np.unravel_index(picks, positions)].reshape(len(picks), -1)
+        lost, saturated = self._lost(chosen)
+        if not saturated:
+            return Saturation(0.0, 0.0)
         exact = (chosen - self._zero) @ self.codes.reshape(len(self.codes), -1).T.astype(np.float32)
-        return float(
-            np.square(lost * self._step).sum() / max(np.square(exact * self._step).sum(), 1e-30)
-        )
+        noise, signal = (float(np.square(x * self._step).sum()) for x in (lost, exact))
+        return Saturation(noise / max(signal, 1e-30), 2 * saturated / len(chosen) / self.codes.size)
 
     def saturated(self, values: Array, output: Array) -> Array:
         """The layer's output as such a CPU computes it."""
         rows = self._patches(values).reshape(-1, self.codes[0].size)
         parts = np.array_split(rows, 1 + len(rows) * len(self.starts) // _CHUNK)
-        lost = np.concatenate([self._lost(part) for part in parts]) * self._step
+        lost = np.concatenate([self._lost(part)[0] for part in parts]) * self._step
         axis = 1 if self.layer.op == "Conv" else -1
         shaped = lost.reshape(np.moveaxis(output, axis, -1).shape)
         return np.asarray(output - np.moveaxis(shaped, -1, axis), output.dtype)
@@ -80,8 +87,8 @@ class Kernel:
         strides = (slice(None, None, s) for s in layer.attribute("strides", []))
         return np.moveaxis(windows[:, :, *strides], 1, -1)
 
-    def _lost(self, rows: Array) -> Array:
-        """What saturation takes from each sum, as [rows, outputs]."""
+    def _lost(self, rows: Array) -> tuple[Array, int]:
+        """What saturation takes from each sum, as [rows, outputs], and from how many pairs."""
         weights = self.codes.reshape(len(self.codes), -1)
         sums = sum(
             rows[:, self.starts + i] * weights[self.outputs, self.starts + i] for i in (0, 1)
@@ -90,7 +97,7 @@ class Kernel:
         lost = np.zeros((len(rows), len(weights)), np.float32)
         row, pair = excess.nonzero()
         np.add.at(lost, (row, self.outputs[pair]), excess[row, pair])
-        return lost
+        return lost, len(row)
 
 
 def kernels_at_risk(pair: Pair) -> Iterator[Kernel]:

@@ -1,12 +1,12 @@
 """One pass with activations unrounded, reduced to a sample of every quantized tensor."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from quant_bisect.analysis.diagnosis.saturation import Kernel, kernels_at_risk
+from quant_bisect.analysis.diagnosis.saturation import Kernel, Saturation, kernels_at_risk
 from quant_bisect.data import Feed
 from quant_bisect.graph import ops
 from quant_bisect.graph.flow import Flow
@@ -15,7 +15,8 @@ from quant_bisect.graph.model import Graph, Quantizer
 from quant_bisect.graph.pair import Pair
 from quant_bisect.graph.recipe import Recipe
 from quant_bisect.graph.segments import cut
-from quant_bisect.metrics.slices import small_slice
+from quant_bisect.metrics import Array
+from quant_bisect.metrics.slices import small_slices
 from quant_bisect.metrics.spread import Spread
 from quant_bisect.progress import Progress
 from quant_bisect.runtime.chain import Chain
@@ -24,7 +25,7 @@ from quant_bisect.runtime.sessions import Runtime
 VALUES = 2**16
 """Kept of each tensor, over all the samples."""
 KERNEL_ROWS = 64
-FILL_IN_SCORES, _FILL_ANYWHERE = -1e3, -1e8
+FILL_IN_SCORES, _FILL_ANYWHERE = -500, -1e8
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,8 @@ class Screen:
     """The mask fill in each tensor that had one."""
     sliced: frozenset[str]
     """The tensors that join or rescale values so that some slice is far smaller than the rest."""
-    saturation: Mapping[Kernel, float]
-    """Each layer's relative error on a CPU without VNNI."""
+    saturation: Mapping[Kernel, Saturation]
+    """What a CPU without VNNI does to each layer, on the sample where that is most."""
     volume: int
     """How many values the tensors of one sample held."""
 
@@ -46,8 +47,8 @@ class _Seen:
     """What one sample showed."""
 
     spreads: dict[str, Spread] = field(default_factory=dict)
-    sliced: list[str] = field(default_factory=list)
-    errors: dict[Kernel, float] = field(default_factory=dict)
+    mixtures: dict[str, Array] = field(default_factory=dict)
+    errors: dict[Kernel, Saturation] = field(default_factory=dict)
     volume: int = 0
 
 
@@ -97,26 +98,27 @@ def screen(
                         value, flow.layout(name).axis, VALUES // len(feeds), rng
                     )
                     seen.volume += value.size
-                    if name in mixing and small_slice(value):
-                        seen.sliced.append(name)
+                    if name in mixing and numbered[0] * value.size < VALUES:
+                        seen.mixtures[name] = value
             for kernel in layers:
-                seen.errors[kernel] = kernel.error(
+                seen.errors[kernel] = kernel.measure(
                     live[kernel.layer.inputs[0]], KERNEL_ROWS // len(feeds) + 1
                 )
         progress.advance()
         return seen
 
     parts: defaultdict[str, list[Spread]] = defaultdict(list)
-    saturation: defaultdict[Kernel, float] = defaultdict(float)
-    votes: Counter[str] = Counter()
+    saturation: dict[Kernel, Saturation] = {}
+    mixtures: defaultdict[str, list[Array]] = defaultdict(list)
     volume = 0
     for seen in runtime.map(observe, enumerate(feeds)):
         volume += seen.volume // len(feeds)
-        votes.update(seen.sliced)
+        for name, value in seen.mixtures.items():
+            mixtures[name].append(value)
         for name, spread in seen.spreads.items():
             parts[name].append(spread)
         for kernel, error in seen.errors.items():
-            saturation[kernel] += error / len(feeds)
+            saturation[kernel] = max(error, saturation.get(kernel, error))
 
     spreads, fills = {}, {}
     for name, spread in ((name, Spread.joined(drawn)) for name, drawn in parts.items()):
@@ -126,8 +128,8 @@ def screen(
         spreads[name] = replace(
             spread, values=np.where(filled | ~np.isfinite(spread.values), 0, spread.values)
         )
-    sliced = frozenset(name for name, count in votes.items() if 2 * count >= len(feeds))
-    return Screen(spreads, fills, sliced, dict(saturation), volume)
+    sliced = frozenset(name for name, values in mixtures.items() if small_slices(values))
+    return Screen(spreads, fills, sliced, saturation, volume)
 
 
 def is_masked(flow: Flow, name: str) -> bool:

@@ -3,7 +3,7 @@
 A symptom proves nothing. It orders the search, and names the cause once the search has shown guilt.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -29,6 +29,8 @@ UNEVEN = 4
 DEAD = 1e-5
 """An output channel this much smaller than the largest has been pruned."""
 NOTABLE = 2e-3
+_NARROWEST_CODES = 40
+"""Weights of 3 bits, stored as int8, leave less of the range unused than this."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,10 +90,10 @@ def activation_suspects(pair: Pair, groups: Sequence[Group], screen: Screen) -> 
     return list(_with_origins(pair, screen, _with_shifted_data(pair, suspects)))
 
 
-def weight_suspects(pair: Pair, seed: int) -> Iterator[Suspect]:
+def weight_suspects(pair: Pair, quantizers: Iterable[Quantizer], seed: int) -> Iterator[Suspect]:
     """A weight's tokens are its output channels."""
     twin, rng = pair.twin, np.random.default_rng(seed)
-    for quantizer in twin.quantizers.values():
+    for quantizer in quantizers:
         if quantizer.role is Role.ACTIVATION or not quantizer.encoding.valid:
             continue
         exact, rounded = twin.unrounded(quantizer), twin.constant(quantizer.outputs[0])
@@ -165,12 +167,14 @@ def _weight_symptom(suspect: Suspect) -> Cause | None:
     if suspect.clipping > suspect.rounding:
         return Cause.CLIPPING
     spread, encoding = suspect.spread, suspect.encoding
-    steps = channel_peaks(spread) / ((encoding.limits[1] - encoding.limits[0]) // 2)
+    if not encoding.per_tensor or not spread.peak:
+        return None
+    steps = channel_peaks(spread) / spread.peak * encoding.scale.item()
     step = np.maximum(steps, 1e-30).repeat(spread.lengths)
     finer = spread.error(np.rint(spread.values / step) * step)
     if len(steps) > 1 and suspect.rounding > UNEVEN * finer:
         return Cause.WEIGHT_GRANULARITY
-    return Cause.DATA_MISMATCH if encoding.per_tensor and suspect.slack > TOO_WIDE else None
+    return Cause.DATA_MISMATCH if suspect.slack > _NARROWEST_CODES else None
 
 
 def channel_peaks(spread: Spread) -> Array:

@@ -89,6 +89,8 @@ class Scoring:
                 f"{pair.twin.path} was fitted on all {len(self.read)} of these samples, so none is "
                 "left to judge it on. Give other samples with --data."
             )
+        for tally in self.tallies:
+            tally.flush()
         if all(tally.empty for tally in self.tallies):
             raise InputError(
                 "The outputs are empty on every sample, so nothing was compared. Give other data."
@@ -162,5 +164,6 @@ class Scoring:
         if run.fingerprint in asked:
             self._asked[run.fingerprint] = run.feed
         self._lowest = dict(sorted({**self._lowest, run.fingerprint: run.feed}.items())[:TRACED])
-        loss = max(tally.last_loss for tally in self.tallies)
+        outputs = [run.outputs[tally.name] for tally in self.tallies]
+        loss = self._pair.objective.loss(run.case.reference, outputs)
         self._worst = sorted([*self._worst, (loss, run.sample, run.feed)], reverse=True)[:TRACED]

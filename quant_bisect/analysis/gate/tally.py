@@ -11,11 +11,12 @@ from quant_bisect.metrics import Array
 from quant_bisect.metrics.embedding import Pool, neighbour_overlap, pool
 from quant_bisect.metrics.objective import WORST_LOSS, Layout
 from quant_bisect.metrics.similarity import Similarity
-from quant_bisect.metrics.slices import small_slices
+from quant_bisect.metrics.slices import Slice, small_slices
 from quant_bisect.metrics.tokens import as_tokens, compare
 
 MOST_EMBEDDINGS = 2000
 FEWEST_EMBEDDINGS = 12
+_FIRST_SAMPLES = 16
 
 
 class Task(StrEnum):
@@ -26,56 +27,75 @@ class Task(StrEnum):
 
 
 class Tally:
-    """Keeps sums, and four numbers for each sample."""
+    """Keeps sums, and three numbers for each sample."""
 
     def __init__(self, name: str, layout: Layout, task: Task, pooling: Pool) -> None:
         logits = layout.logits if task is Task.AUTO else task is Task.LOGITS
         self.name, self.layout = name, replace(layout, logits=logits)
         self._pooling = pooling if task is Task.EMBEDDING else None
         self._whole = Similarity()
-        self._slices: dict[int, Similarity] = {}
+        self._slices: dict[Slice, Similarity] | None = None
+        self._waiting: list[tuple[int, Array, Array, Array | None]] = []
         self._vectors: list[tuple[Array, Array]] = []
-        self._samples: list[tuple[float, float, float, float]] = []
+        self._samples: list[tuple[float, float, float]] = []
         self._ruined: list[int] = []
         self._classes = 1
 
     def add(self, sample: int, reference: Array, actual: Array, keys: Array | None) -> None:
+        """The first few samples wait, until together they show which slices are small."""
+        self._waiting.append((sample, reference, actual, keys))
+        enough = len(self._waiting) >= _FIRST_SAMPLES or reference.size * len(self._waiting) > 2**19
+        if enough or self._slices is not None:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._slices is None:
+            references = [reference for _, reference, _, _ in self._waiting]
+            self._slices = dict.fromkeys(
+                () if self._pooling else small_slices(references), Similarity()
+            )
+        while self._waiting:
+            self._samples.append(self._judge(self._slices, *self._waiting.pop(0)))
+
+    def _judge(
+        self,
+        slices: dict[Slice, Similarity],
+        sample: int,
+        reference: Array,
+        actual: Array,
+        keys: Array | None,
+    ) -> tuple[float, float, float]:
+        """The sample's loss by token and by slice, and its noise and size as a whole."""
         if reference.shape != actual.shape or (np.isfinite(reference) > np.isfinite(actual)).any():
             self._ruined.append(sample)
-            self._samples.append((WORST_LOSS, 0, 0, 0))
-            return
+            return WORST_LOSS, 0, 0
+        if not reference.size:
+            return 0, 0, 0
         layout = self.layout
-        if self._pooling and reference.size:
+        if self._pooling:
             reference, actual = (
                 pool(as_tokens(x, layout.axis), self._pooling, keys) for x in (reference, actual)
             )
             layout, keys = Layout(), None
             room = max(0, MOST_EMBEDDINGS - len(self._vectors))
             self._vectors += zip(reference[:room], actual[:room], strict=True)
-        if not reference.size:
-            self._samples.append((0, 0, 0, 0))
-            return
         seen = layout.similarity(reference, actual, keys, sample)
         self._whole += seen
-        a, b = as_tokens(reference, layout.axis), as_tokens(actual, layout.axis)
-        self._classes = a.shape[-1]
-        in_slices = 0.0
-        for depth, (ours, theirs) in enumerate(small_slices(reference, actual)):
-            part = compare(ours, theirs).pooled()
-            self._slices[depth] = self._slices.get(depth, Similarity()) + Similarity.of(
-                part, sample
-            )
-            in_slices = max(in_slices, part.distance())
-        by_token = 0.0 if layout.logits else compare(a, b, keys=keys).distance()
-        self._samples.append((by_token, in_slices, seen.noise, seen.signal + seen.energy))
+        self._classes = as_tokens(reference, layout.axis).shape[-1]
+        loss = 0.0 if layout.logits else compare(reference, actual, layout.axis, keys).distance()
+        for part in (part for part in slices if part.fits(reference)):
+            slices[part] += Similarity.of(part.compare(reference, actual), sample)
+            loss = max(loss, part.distance(reference, actual))
+        return loss, seen.noise, seen.signal + seen.energy
 
-    def losses(self, *, slices: bool = True) -> Array:
+    def losses(self) -> Array:
         """For each sample. A few logits can all be near zero, so their usual size is a floor."""
-        by_token, in_slices, noise, size = np.array(self._samples).T
+        loss, noise, size = np.array(self._samples).T
         floor = max(size.mean() * min(1, 4 / self._classes) if self.layout.logits else 0, 1e-300)
-        return np.asarray(
-            np.max([by_token, in_slices * slices, noise / np.maximum(size, floor)], axis=0)
-        )
+        floors = np.where(
+            noise == size, floor / 100, floor
+        )  # An output of all zeros is no near miss.
+        return np.asarray(np.maximum(loss, noise / np.maximum(size, floors)))
 
     def checks(self, limits: OutputLimits, samples: list[int]) -> Iterator[Check]:
         name, whole = self.name, self._whole
@@ -88,12 +108,12 @@ class Tally:
             "pooled cosine" if self._pooling else "cosine", name, cosine, limits.min_cosine
         )
         yield _norm("norm error", name, whole, limits.max_norm_error)
-        for part in self._slices.values():
+        for part in (self._slices or {}).values():
             yield Check.at_least(
                 "small values' cosine", name, part.pooled_cosine, limits.min_slice_cosine
             )
             yield _norm("small values' norm error", name, part, 2 * limits.max_norm_error)
-        losses = self.losses(slices=False)
+        losses = self.losses()
         worst = f"sample {samples[losses.argmax()]}"
         yield Check.up_to(
             "worst sample's loss", name, float(losses.max()), limits.max_sample_loss, worst
@@ -110,11 +130,6 @@ class Tally:
             yield Check.at_least(
                 "neighbour overlap", name, overlap, limits.min_neighbours, f"of the nearest {k}"
             )
-
-    @property
-    def last_loss(self) -> float:
-        by_token, in_slices, noise, size = self._samples[-1]
-        return max(by_token, in_slices, noise / size if size else 0)
 
     @property
     def has_neighbours(self) -> bool:
