@@ -54,8 +54,8 @@ class Arguments:
 
     def describe(self) -> str:
         taken = [self.model, self.quantized, self.options.get("data")]
-        target = f", for {self.options['target']}" if "target" in self.options else ""
-        return f"Using {listing(filter(None, taken))}{target}, from {self.origin}."
+        target = f"; the target is {self.options['target']}" if "target" in self.options else ""
+        return f"Using {listing(filter(None, taken))}, from {self.origin}{target}."
 
     def remember(self) -> None:
         """Only what was typed is kept, so that a changed settings file still takes effect."""
