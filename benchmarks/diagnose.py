@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.timing import cost, qbisect
+from benchmarks.timing import cost, exported, qbisect
 
 SWEEP = """
 import sys, numpy, onnx, onnxsim
@@ -21,9 +21,7 @@ def main():
     parser.add_argument("--samples", type=int, default=32, help="given to qbisect; the rest score")
     parser.add_argument("--onnxsim", metavar="PYTHON", help="a Python that has onnxsim")
     args = parser.parse_args()
-    model, twin, data = (
-        args.folder.resolve() / f"model.{end}" for end in ("onnx", "int8.onnx", "samples")
-    )
+    model, twin, data = exported(args.folder)
     files = sorted(data.iterdir())
 
     with tempfile.TemporaryDirectory() as scratch:

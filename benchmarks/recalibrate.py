@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks.timing import qbisect
+from benchmarks.timing import exported, qbisect
 
 
 def main():
@@ -15,9 +15,7 @@ def main():
     parser.add_argument("--samples", type=int, default=32, help="given to qbisect; the rest score")
     parser.add_argument("--seeds", type=int, default=1)
     args = parser.parse_args()
-    model, twin, data = (
-        args.folder.resolve() / f"model.{end}" for end in ("onnx", "int8.onnx", "samples")
-    )
+    model, twin, data = exported(args.folder)
 
     with tempfile.TemporaryDirectory() as scratch:
         rows = {"FP32": (model, ""), "as quantized": (twin, "")}

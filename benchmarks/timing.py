@@ -32,3 +32,8 @@ def cost(*command, codes=(0,), cwd=None):
 
 def qbisect(*words, **options):
     return cost(sys.executable, "-m", "quant_bisect", *words, "--quiet", **options)
+
+
+def exported(folder):
+    """The float model, its twin and the samples, as `python -m fixtures` names them."""
+    return (folder.resolve() / f"model.{end}" for end in ("onnx", "int8.onnx", "samples"))

@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.timing import cost, qbisect
+from benchmarks.timing import cost, exported, qbisect
 
 LOADER = """import numpy
 def load_data():
@@ -46,9 +46,7 @@ def main():
     parser.add_argument("--samples", type=int, default=5)
     parser.add_argument("--polygraphy", default="polygraphy", help="its command")
     args = parser.parse_args()
-    model, twin, data = (
-        args.folder.resolve() / f"model.{end}" for end in ("onnx", "int8.onnx", "samples")
-    )
+    model, twin, data = exported(args.folder)
     files = sorted(data.iterdir())
 
     with tempfile.TemporaryDirectory() as folder:

@@ -6,6 +6,7 @@ import math
 import tempfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
@@ -77,7 +78,7 @@ class Bench:
         objective = pair.objective.scaled_to([case.reference for case in cases])
         return cls(runtime, pair, objective, batch, cases, others, progress)
 
-    @property
+    @cached_property
     def fingerprints(self) -> list[str]:
         """Of the samples that a result depends on."""
         return sorted({fingerprint(case.feed) for case in (*self.fit, *self.choose)})

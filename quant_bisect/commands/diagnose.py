@@ -7,7 +7,7 @@ from itertools import accumulate
 from pathlib import Path
 
 from quant_bisect.analysis.diagnosis.degenerate import degenerate_faults
-from quant_bisect.analysis.diagnosis.findings import Cause, Fault, Picture
+from quant_bisect.analysis.diagnosis.findings import Cause, Fault, Picture, curing
 from quant_bisect.analysis.diagnosis.investigation import Investigation, Report, Trial
 from quant_bisect.analysis.diagnosis.suspects import Suspect
 from quant_bisect.commands import WORKDIR
@@ -143,7 +143,7 @@ def diagnose(
             found, proof = Report(list(degenerate_faults(pair))), _Proof()
             notices.append(NO_DATA)
             if path:
-                write(pair.twin, _switching_off(found.faults), path)
+                write(pair.twin, curing(found.faults), path)
         else:
             found, proof = _investigate(
                 runtime, pair, split(source, seed), memory, seed, progress, path, curves
@@ -152,10 +152,9 @@ def diagnose(
 
     faults, scores = found.faults, proof.scores
     findings = tuple(
-        _finding(subject, pair, fault, scores.get(_switching_off(faults, but=fault)))
-        for fault in faults
+        _finding(subject, pair, fault, scores.get(curing(faults, but=fault))) for fault in faults
     )
-    cured = _switching_off(faults)
+    cured = curing(faults)
     return DiagnoseResult(
         subject=subject,
         findings=findings,
@@ -211,17 +210,11 @@ def _prove(
     bench: Bench, faults: Sequence[Fault], parts: Split, path: Path | None, *, curves: bool
 ) -> _Proof:
     """Measure the model as it is, cured, and with each fault left in."""
-    cured, feeds = _switching_off(faults), parts.report[: 4 * bench.batch if bench.batch > 1 else 2]
-    recipes = [cured, UNCHANGED, *(_switching_off(faults, but=fault) for fault in faults)]
+    cured, feeds = curing(faults), parts.report[: 4 * bench.batch if bench.batch > 1 else 2]
+    recipes = [cured, UNCHANGED, *(curing(faults, but=fault) for fault in faults)]
     accuracies, count = bench.check(recipes, feeds, len(feeds), (cured, path) if path else None)
     scores = {recipe: Score.of(accuracy) for recipe, accuracy in accuracies.items()}
     return _Proof(scores, bench.curves(cured, feeds) if curves else {}, count, parts.in_sample)
-
-
-def _switching_off(faults: Iterable[Fault], but: Fault | None = None) -> Recipe:
-    return UNCHANGED.switching_off(
-        q for fault in faults if fault is not but for q in fault.quantizers
-    )
 
 
 def _finding(subject: Subject, pair: Pair, fault: Fault, uncured: Score | None) -> Finding:
@@ -257,7 +250,7 @@ def _ranges(pair: Pair, suspects: Iterable[Suspect]) -> Iterator[ActivationRange
         low, high = suspect.encoding.bounds
         block, step = (
             pair.block_of[suspect.witness.tensor].label,
-            float(suspect.encoding.scale.max()),
+            suspect.encoding.step,
         )
         for quantizer in suspect.quantizers:
             yield ActivationRange(

@@ -283,11 +283,7 @@ def _changes(pair: Pair, recipe: Recipe) -> tuple[Change, ...]:
     for quantizer in pair.twin.activations:
         old, new = quantizer.encoding, recipe.encoding(quantizer)
         if new and new != old:
-            size = (
-                abs(math.log(new.scale.max()) - math.log(old.scale.max()))
-                if old.valid
-                else math.inf
-            )
+            size = abs(math.log(new.step) - math.log(old.step)) if old.valid else math.inf
             name = pair.float_name(quantizer)
             moves.append((size, Change(name, old.bounds, new.bounds)))
     return tuple(change for _, change in sorted(moves, key=lambda move: -move[0]))

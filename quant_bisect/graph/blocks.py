@@ -105,4 +105,4 @@ def _settled(flow: Flow, layer: Node) -> str | None:
                 own += [output for output in reader.outputs if output and output not in own]
     leaving = (name for name in own if any(r.output not in own for r in flow.readers[name]))
     end = next(leaving, None)
-    return end and list(flow.strand(end, ops.MOVES | ops.POOLS | ops.COPIES))[-1]
+    return end and flow.origin(end, ops.MOVES | ops.POOLS | ops.COPIES)

@@ -81,6 +81,11 @@ class Encoding:
         return self.scale.size == 1
 
     @property
+    def step(self) -> float:
+        """The distance between codes, in the coarsest channel."""
+        return float(self.scale.max())
+
+    @property
     def middle(self) -> int:
         return (sum(self.limits) + 1) // 2
 
@@ -103,7 +108,7 @@ class Encoding:
         """Whether saturation alone keeps values inside `clip`, to half a step."""
         if not self.valid:
             return clip.low < 0 or bool((self.zero_point == self.limits[0]).all())
-        slack = 0.501 * float(self.scale.max())
+        slack = 0.501 * self.step
         return self.bounds.low >= clip.low - slack and self.bounds.high <= clip.high + slack
 
     def with_scale(self, scale: Array | float) -> Encoding:

@@ -53,6 +53,10 @@ class Flow:
             name = self.operands[node][0]
             yield name
 
+    def origin(self, name: str, through: Collection[str]) -> str:
+        """The far end of the tensor's strand."""
+        return list(self.strand(name, through))[-1]
+
     @cached_property
     def attention(self) -> dict[Node, str]:
         """Each Softmax whose result weighs other values, with the tensor of those values."""

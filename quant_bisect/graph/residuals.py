@@ -85,9 +85,7 @@ def _memory_projections(flow: Flow, body: list[Node]) -> list[Node]:
     """The layers that make a cross-attention's keys and values, from outside the stream."""
     products = (node for node in body if node.op in ops.PRODUCTS and node not in flow.weights)
     through = ops.RESHAPES | ops.COPIES | {"Add", "Mul"}
-    ends = (
-        list(flow.strand(name, through))[-1] for node in products for name in flow.operands[node]
-    )
+    ends = (flow.origin(name, through) for node in products for name in flow.operands[node])
     return [node for node in map(flow.producer, ends) if node in flow.weights]
 
 

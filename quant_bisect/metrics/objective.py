@@ -58,7 +58,7 @@ class Layout:
         tokens = compare(a, b, keys=keys)
         loss = max(tokens.distance(self.floor), tokens.pooled().distance(self.floor))
         if parts := [part for part in self.slices if part.fits(reference)]:
-            return max(loss, *(part.distance(reference, actual) for part in parts))
+            return max(loss, *(part.distance(part.compare(reference, actual)) for part in parts))
         if self.logits:
             return (loss + compare(_softmax(a), _softmax(b), keys=keys).distance()) / 2
         return loss
@@ -85,9 +85,7 @@ class Objective:
 
         def scaled(place: int, layout: Layout) -> Layout:
             outputs = [reference.outputs[place] for reference in references]
-            rows = [as_tokens(np.where(x > -MASK_FILL, x, 0), layout.axis) for x in outputs]
-            energies = np.concatenate([inner(row, row).ravel() for row in rows])
-            floor = float(np.median(energies)) if layout.logits and energies.size else 0.0
+            floor = _usual_energy(outputs, layout.axis) if layout.logits else 0.0
             return replace(layout, floor=floor, slices=small_slices(outputs))
 
         return Objective([scaled(place, layout) for place, layout in enumerate(self.layouts)])
@@ -104,6 +102,12 @@ class Objective:
             layout.similarity(a, b if a.shape == b.shape else a * np.nan, reference.keys, sample)
             for layout, a, b in scored
         ]
+
+
+def _usual_energy(logits: Sequence[Array], axis: int) -> float:
+    rows = [as_tokens(np.where(x > -MASK_FILL, x, 0), axis) for x in logits]
+    energies = np.concatenate([inner(row, row).ravel() for row in rows])
+    return float(np.median(energies)) if energies.size else 0.0
 
 
 def _centred(logits: Array, possible: Array) -> Array:

@@ -30,9 +30,9 @@ class Slice:
         a, b = (tensor.take(self.indices, self.axis) for tensor in (reference, actual))
         return compare(a, b).pooled()
 
-    def distance(self, reference: Array, actual: Array) -> float:
+    def distance(self, compared: Tokens) -> float:
         """A sample that has next to nothing in the slice has next to nothing to lose."""
-        return self.compare(reference, actual).distance(self.energy / 2)
+        return compared.distance(self.energy / 2)
 
 
 def small_slices(samples: Sequence[Array]) -> tuple[Slice, ...]:

@@ -8,6 +8,8 @@ from quant_bisect.metrics import Array
 
 MASK_FILL = 1e30
 """Values beyond this size stand for minus infinity. They are not signal."""
+FILL_IN_SCORES = -500
+"""An attention score below this has been masked."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ def unpadded(keys: Array | None, shape: tuple[int, ...]) -> Array:
 
 def attended_keys(scores: Array) -> Array:
     """From masked attention scores, the keys that some query may see: [batch x heads, length]."""
-    return np.asarray(scores.max(axis=-2) > -500).reshape(-1, scores.shape[-1])
+    return np.asarray(scores.max(axis=-2) > FILL_IN_SCORES).reshape(-1, scores.shape[-1])
 
 
 def compare(

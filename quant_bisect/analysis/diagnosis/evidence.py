@@ -84,17 +84,20 @@ def _outliers(pair: Pair, charge: Charge, name: str) -> Evidence:
 
 def _mixed(suspect: Suspect, name: str) -> Evidence:
     spread = suspect.spread
-    lost = spread.share((spread.values != 0) & (np.abs(spread.values) < _step(suspect) / 2))
+    lost = spread.share((spread.values != 0) & (np.abs(spread.values) < suspect.encoding.step / 2))
     text = (
         f"{name} holds unlike values side by side. The large ones reach {spread.peak:.3g} and set "
-        f"a step of {_step(suspect):.3g}, so {lost:.0%} of all its values round to zero."
+        f"a step of {suspect.encoding.step:.3g}, so {lost:.0%} of all its values round to zero."
     )
-    return Evidence(text, {"peak": spread.peak, "step": _step(suspect), "zeroed": lost})
+    return Evidence(text, {"peak": spread.peak, "step": suspect.encoding.step, "zeroed": lost})
 
 
 def _underflow(suspect: Suspect, name: str) -> Evidence:
     spread = suspect.spread
-    zeroed, keys = spread.share(spread.values < _step(suspect) / 2), int(spread.lengths.max())
+    zeroed, keys = (
+        spread.share(spread.values < suspect.encoding.step / 2),
+        int(spread.lengths.max()),
+    )
     row_sum = spread.mean(spread.row_sums(suspect.encoding.fake_quantize(spread.values)))
     text = (
         f"Over {keys:,} keys, {zeroed:.0%} of the probabilities in {name} are under half a step "
@@ -109,9 +112,9 @@ def _mask(suspect: Suspect, name: str) -> Evidence:
     low, peak = suspect.encoding.bounds.low, suspect.spread.peak
     text = (
         f"A mask's fill was calibrated as a value, so the range of {name} reaches {low:.3g}. One "
-        f"step is {_step(suspect):.3g}, and the real scores are within {peak:.3g} of zero."
+        f"step is {suspect.encoding.step:.3g}, and the real scores are within {peak:.3g} of zero."
     )
-    return Evidence(text, {"low": low, "step": _step(suspect), "peak": peak})
+    return Evidence(text, {"low": low, "step": suspect.encoding.step, "peak": peak})
 
 
 def _clipping(suspect: Suspect, name: str) -> Evidence:
@@ -134,7 +137,7 @@ def _mismatch(suspect: Suspect, name: str) -> Evidence:
 def _granularity(suspect: Suspect, name: str) -> Evidence:
     peaks = channel_peaks(suspect.spread)
     least, most = float(np.quantile(peaks[peaks > 0], 0.1)), float(peaks.max())
-    codes = 2 * round(least / _step(suspect)) + 1
+    codes = 2 * round(least / suspect.encoding.step) + 1
     text = (
         f"The output channels of {name} share a scale, but one peaks at {most:.3g} and a tenth of "
         f"them under {least:.2g}. Those have at most {codes} of the codes."
@@ -145,9 +148,9 @@ def _granularity(suspect: Suspect, name: str) -> Evidence:
 def _coarse(suspect: Suspect, name: str) -> Evidence:
     text = (
         f"The range of {name} is right, but {suspect.encoding.type_name} with a step of "
-        f"{_step(suspect):.3g} is too coarse for what reads it."
+        f"{suspect.encoding.step:.3g} is too coarse for what reads it."
     )
-    return Evidence(text, {"step": _step(suspect)})
+    return Evidence(text, {"step": suspect.encoding.step})
 
 
 def _ranges(suspect: Suspect, name: str) -> str:
@@ -160,12 +163,8 @@ def _extent(suspect: Suspect) -> dict[str, object]:
     return {"range": list(suspect.encoding.bounds), "values": list(suspect.spread.extremes)}
 
 
-def _step(suspect: Suspect) -> float:
-    return float(suspect.encoding.scale.max())
-
-
 def _codes_left(suspect: Suspect) -> int:
-    low, high = (round(end / _step(suspect)) for end in suspect.spread.ordinary)
+    low, high = (round(end / suspect.encoding.step) for end in suspect.spread.ordinary)
     return high - low + 1
 
 
@@ -177,4 +176,6 @@ def _codes(suspect: Suspect) -> str:
 def _picture(suspect: Suspect, name: str) -> Picture:
     spread, (low, high) = suspect.spread, suspect.encoding.bounds
     whole = spread.histogram(min(low, spread.extremes[0]), max(high, spread.extremes[1]), BINS)
-    return Picture(name, low, high, _step(suspect), whole, spread.histogram(*spread.ordinary, BINS))
+    return Picture(
+        name, low, high, suspect.encoding.step, whole, spread.histogram(*spread.ordinary, BINS)
+    )

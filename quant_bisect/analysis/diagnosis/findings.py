@@ -1,10 +1,11 @@
 """What a diagnosis says."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
 from quant_bisect.graph.model import Quantizer
+from quant_bisect.graph.recipe import UNCHANGED, Recipe
 from quant_bisect.metrics.spread import Histogram
 
 
@@ -53,3 +54,10 @@ class Fault:
     """Where it is, by the float model's names, if no quantizer is to blame."""
     damage: float | None = None
     """The loss that it causes alone. None if there was no data."""
+
+
+def curing(faults: Iterable[Fault], but: Fault | None = None) -> Recipe:
+    """The recipe that switches off the faults' quantizers."""
+    return UNCHANGED.switching_off(
+        q for fault in faults if fault is not but for q in fault.quantizers
+    )

@@ -11,7 +11,7 @@ from quant_bisect.analysis.diagnosis.bisection import Bisection, Part
 from quant_bisect.analysis.diagnosis.conviction import Charge, accused, standing_out
 from quant_bisect.analysis.diagnosis.degenerate import degenerate_faults
 from quant_bisect.analysis.diagnosis.evidence import explain
-from quant_bisect.analysis.diagnosis.findings import Cause, Evidence, Fault
+from quant_bisect.analysis.diagnosis.findings import Cause, Evidence, Fault, curing
 from quant_bisect.analysis.diagnosis.screening import screen
 from quant_bisect.analysis.diagnosis.suspects import Suspect, activation_suspects, weight_suspects
 from quant_bisect.graph.groups import find_groups
@@ -88,19 +88,16 @@ class Investigation:
         """All the cases are screened, and the worst `batch` are tried."""
         runtime, pair = self._runtime, self._pair
         self._progress.stage("Checking the graph")
-        shipped = Evaluator(runtime, pair, self._evaluator.objective, 0).losses(
-            [self._cured()], cases
-        )[0]
+        sound = curing(self._faults)
+        shipped = Evaluator(runtime, pair, self._evaluator.objective, 0).losses([sound], cases)[0]
         worst = np.argsort(-shipped, kind="stable")[:batch]
         self._cases = [cases[place] for place in worst]
         self._weigh_degenerate()
 
         self._progress.stage("Screening the quantizers", len(cases))
-        groups = [
-            group for group in find_groups(pair.twin) if self._cured().encoding(group.members[0])
-        ]
+        groups = [group for group in find_groups(pair.twin) if sound.encoding(group.members[0])]
         feeds = [case.feed for case in cases]
-        seen = screen(runtime, pair, self._cured(), groups, feeds, self._seed, self._progress)
+        seen = screen(runtime, pair, sound, groups, feeds, self._seed, self._progress)
         self._suspects = activation_suspects(pair, groups, seen)
         work = len(self._cases) * (seen.volume + pair.twin.storage.path.stat().st_size)
         self._budget = int(np.clip(TRIAL_WORK / work, FEWEST_TRIALS, MOST_TRIALS))
@@ -113,7 +110,7 @@ class Investigation:
             self._faults += self._notable(found, cases, loss, healthy=healthy)
         notices = []
         if fault := mismatch.saturation(
-            self._evaluator, self._cured(), seen.saturation, self._cases
+            self._evaluator, curing(self._faults), seen.saturation, self._cases
         ):
             others = [other for other in self._faults if other.cause is not fault.cause]
             widespread = max(s.share for s in seen.saturation.values()) >= mismatch.WIDESPREAD
@@ -127,7 +124,7 @@ class Investigation:
 
     def _search(self, shipped: float) -> list[Fault]:
         """The faults of quantizers. A mismatch that turns up on the way is recorded at once."""
-        pair, recipe = self._pair, self._cured()
+        pair, recipe = self._pair, curing(self._faults)
         unrounded = recipe.switching_off(pair.twin.activations)
         literal, by_weights = self._losses([recipe, unrounded])
         if (gap := shipped - literal) > max(mismatch.LEAST_RUNTIME_DAMAGE, literal):
@@ -178,7 +175,7 @@ class Investigation:
         if healthy:
             return [f for f in named if (f.damage or 0) >= max(shipped / 2, NEGLIGIBLE_LOSS)]
         if len(named) < len(found) and len(self._cases) > 2:
-            recipe = self._cured().switching_off(q for fault in named for q in fault.quantizers)
+            recipe = curing([*self._faults, *named])
             if np.median(self._evaluator.losses([recipe], cases)) < NEGLIGIBLE_LOSS / 2:
                 return named
         return list(found)
@@ -240,9 +237,9 @@ class Investigation:
 
     def _weigh_degenerate(self) -> None:
         """They are faults whatever they do on this data. What they do decides their order."""
-        alone = [self._cured(but=fault) for fault in self._faults]
+        alone = [curing(self._faults, but=fault) for fault in self._faults]
         if alone:
-            *losses, cured = self._losses([*alone, self._cured()])
+            *losses, cured = self._losses([*alone, curing(self._faults)])
             weighed = zip(self._faults, losses, strict=True)
             self._faults = [replace(fault, damage=max(loss - cured, 0)) for fault, loss in weighed]
 
@@ -260,12 +257,6 @@ class Investigation:
             f"{len(quantizers)} quantizers, of {bits} bits and more."
         )
         return Fault(Cause.ACCUMULATED_ROUNDING, Evidence(text, {"bits": bits}), damage=leftover)
-
-    def _cured(self, but: Fault | None = None) -> Recipe:
-        """With the quantizers of the faults so far off."""
-        return UNCHANGED.switching_off(
-            q for f in self._faults if f is not but for q in f.quantizers
-        )
 
     def _losses(self, recipes: Sequence[Recipe], cases: Sequence[Case] = ()) -> list[float]:
         self._runs += len(recipes)

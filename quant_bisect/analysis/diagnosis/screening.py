@@ -18,6 +18,7 @@ from quant_bisect.graph.segments import cut
 from quant_bisect.metrics import Array
 from quant_bisect.metrics.slices import small_slices
 from quant_bisect.metrics.spread import Spread
+from quant_bisect.metrics.tokens import FILL_IN_SCORES
 from quant_bisect.progress import Progress
 from quant_bisect.runtime.chain import Chain
 from quant_bisect.runtime.sessions import Runtime
@@ -25,7 +26,7 @@ from quant_bisect.runtime.sessions import Runtime
 VALUES = 2**16
 """Kept of each tensor, over all the samples."""
 KERNEL_ROWS = 64
-FILL_IN_SCORES, _FILL_ANYWHERE = -500, -1e8
+_FILL_ANYWHERE = -1e8
 
 
 @dataclass(frozen=True)

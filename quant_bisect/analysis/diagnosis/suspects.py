@@ -10,7 +10,7 @@ import numpy as np
 
 from quant_bisect.analysis.diagnosis.findings import Cause
 from quant_bisect.analysis.diagnosis.outliers import Lineage, is_spiky
-from quant_bisect.analysis.diagnosis.screening import FILL_IN_SCORES, Screen, is_masked, witness
+from quant_bisect.analysis.diagnosis.screening import Screen, is_masked, witness
 from quant_bisect.graph import ops
 from quant_bisect.graph.encoding import Encoding
 from quant_bisect.graph.groups import Group
@@ -18,6 +18,7 @@ from quant_bisect.graph.model import Graph, Quantizer, Role
 from quant_bisect.graph.pair import Pair
 from quant_bisect.metrics import Array
 from quant_bisect.metrics.spread import Spread
+from quant_bisect.metrics.tokens import FILL_IN_SCORES
 
 TOO_WIDE = 6
 """A range this many times wider than the values was calibrated on something else."""
@@ -73,11 +74,7 @@ class Suspect:
     def slack(self) -> float:
         """How many times wider the range is than the values need."""
         needed = self.encoding.covering(*self.spread.extremes, symmetric=self.encoding.symmetric)
-        return (
-            float(self.encoding.scale.max()) / float(needed.scale.max())
-            if self.spread.peak
-            else 1.0
-        )
+        return self.encoding.step / needed.step if self.spread.peak else 1.0
 
 
 def activation_suspects(pair: Pair, groups: Sequence[Group], screen: Screen) -> list[Suspect]:
@@ -131,7 +128,7 @@ def _errors(encoding: Encoding, spread: Spread) -> tuple[float, float]:
 
 def _clipped(encoding: Encoding, values: Array) -> Array:
     """Up to half a step beyond the range, a value is only rounded."""
-    (low, high), half = encoding.bounds, float(encoding.scale.max()) / 2
+    (low, high), half = encoding.bounds, encoding.step / 2
     with np.errstate(over="ignore"):
         return np.asarray(np.clip(values, np.float32(low - half), np.float32(high + half)))
 
@@ -144,7 +141,7 @@ def _symptom(pair: Pair, screen: Screen, suspect: Suspect) -> Cause | None:
         return Cause.MASK_CONSTANT
     if suspect.clipping > suspect.rounding:
         return Cause.CLIPPING
-    source = flow.producer(list(flow.strand(name, ops.RESHAPES | ops.COPIES))[-1])
+    source = flow.producer(flow.origin(name, ops.RESHAPES | ops.COPIES))
     if source and source.op == "Softmax" and suspect.encoding.bounds.high < 2:
         return Cause.SOFTMAX_UNDERFLOW if lost_mass(suspect) > LOST_MASS else None
     if suspect.slack > TOO_WIDE:
@@ -157,7 +154,7 @@ def _symptom(pair: Pair, screen: Screen, suspect: Suspect) -> Cause | None:
 def lost_mass(suspect: Suspect) -> float:
     """The share of a Softmax's probability that rounds to zero."""
     spread = suspect.spread
-    lost = np.where(spread.values < suspect.encoding.scale.max() / 2, spread.values, 0)
+    lost = np.where(spread.values < suspect.encoding.step / 2, spread.values, 0)
     return spread.mean(spread.row_sums(lost)) / max(
         spread.mean(spread.row_sums(spread.values)), 1e-30
     )

@@ -84,17 +84,17 @@ class Tally:
         self._classes = as_tokens(reference, layout.axis).shape[-1]
         loss = 0.0 if layout.logits else compare(reference, actual, layout.axis, keys).distance()
         for part in (part for part in slices if part.fits(reference)):
-            slices[part] += Similarity.of(part.compare(reference, actual), sample)
-            loss = max(loss, part.distance(reference, actual))
+            compared = part.compare(reference, actual)
+            slices[part] += Similarity.of(compared, sample)
+            loss = max(loss, part.distance(compared))
         return loss, seen.noise, seen.signal + seen.energy
 
     def losses(self) -> Array:
         """For each sample. A few logits can all be near zero, so their usual size is a floor."""
         loss, noise, size = np.array(self._samples).T
         floor = max(size.mean() * min(1, 4 / self._classes) if self.layout.logits else 0, 1e-300)
-        floors = np.where(
-            noise == size, floor / 100, floor
-        )  # An output of all zeros is no near miss.
+        # An output of all zeros is no near miss.
+        floors = np.where(noise == size, floor / 100, floor)
         return np.asarray(np.maximum(loss, noise / np.maximum(size, floors)))
 
     def checks(self, limits: OutputLimits, samples: list[int]) -> Iterator[Check]:
