@@ -10,6 +10,8 @@ from onnxruntime.quantization import QuantFormat
 from fixtures import faults, mutations, small
 from fixtures.peer import quantize_with_ort
 from quant_bisect import InputError, diagnose
+from quant_bisect.analysis.diagnosis.bisection import Bisection
+from quant_bisect.analysis.diagnosis.conviction import accused
 from quant_bisect.analysis.diagnosis.saturation import kernels_at_risk
 from quant_bisect.graph.pair import pair_up
 from quant_bisect.graph.reading import read
@@ -208,6 +210,30 @@ def test_a_fault_in_one_sample_is_found_wherever_it_falls(place, tmp_path):
     quiet = [{"x": feed["x"].clip(0, 0.1) * 3} for feed in planted.feeds[:7]]
     result = diagnose(planted.model, planted.broken, data=[*quiet, planted.feeds[7 + place]])
     assert faults.mistake("clipping", planted, result.findings) is None
+
+
+def test_a_set_whose_halves_harm_only_together_is_charged():
+    class Plain:
+        symptom, family, notable, error = None, None, False, 0.01
+
+    suspects = [Plain() for _ in range(8)]
+    pair = set(suspects[:2])
+    bisection = Bisection(suspects, thorough=True)
+    while sets := bisection.ask():
+        bisection.tell([0.3 * (pair <= set(chosen)) for chosen in sets])
+    (charge,) = accused(bisection.parts)
+    assert (set(charge.suspects), charge.damage) == (pair, pytest.approx(0.3))
+
+
+def test_the_damage_of_wiped_out_channels_is_measured(quantized):
+    net = small.Builder(0)
+    weight = net.random(16, 32) * np.where(np.arange(32) % 2, 1, 1e-3).astype("f")
+    files = quantized(net.finish(y=net.op("MatMul", net.input("x", [1, 12, 16]), weight)))
+    (finding,) = diagnose(files.model).findings
+    assert (finding.cause, finding.evidence["rounding_error"] > 0.4) == ("weight-granularity", True)
+    assert (
+        0 < finding.damage < 1 - oracle.output_cosine(files.model, files.twin, files.feeds) + 1e-3
+    )
 
 
 def test_a_qoperator_file_is_refused_and_not_misread(quantized):

@@ -144,6 +144,7 @@ def test_limits_per_output_and_per_block(cli, quantized):
         ("[gate]\nmin-top1 = 95", "not a percentage"),
         ("[gate.blocks.L9]\nmin-cosine = 0.9", "matches no block"),
         ("min-cosine = 0.9", "under [gate]"),
+        ("[gate.outputs.boxes]\nmax-drop = 1", "Put it under [gate]"),
     ):
         settings.write_text(text)
         assert message in cli("gate", "model.onnx", code=2).err

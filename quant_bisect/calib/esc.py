@@ -16,6 +16,8 @@ from quant_bisect.graph.groups import Group
 from quant_bisect.graph.model import Graph
 from quant_bisect.graph.recipe import UNCHANGED, Recipe
 from quant_bisect.metrics import Array
+from quant_bisect.metrics.objective import Losses
+from quant_bisect.metrics.paired import standard_error
 from quant_bisect.progress import Progress
 from quant_bisect.runtime.evaluator import Evaluator
 from quant_bisect.runtime.reference import Case
@@ -29,6 +31,7 @@ HARMLESS_LOSS = 0.005
 """A model this good is changed only for a clear and consistent gain."""
 LEAST_GAIN, CLEAR_GAIN = 0.02, 0.2
 """Shares of the validation loss. A gain between them is kept if it is consistent over samples."""
+_TIED = 1e-9
 
 
 class Step(Enum):
@@ -42,13 +45,18 @@ class Step(Enum):
 class Proposal:
     step: Step
     recipe: Recipe
-    losses: Array
+    losses: Losses
     """On each of the samples that choose."""
     kept: bool = True
 
     @property
     def loss(self) -> float:
-        return float(self.losses.mean())
+        return float(self.losses.total.mean())
+
+    @property
+    def distance(self) -> float:
+        """The same as the loss, unless the objective is a task metric."""
+        return float(self.losses.distances.mean())
 
 
 class Esc:
@@ -76,7 +84,7 @@ class Esc:
         self.generations: list[tuple[float, ...]] = []
         self.searched: Sequence[Group] = ()
         self.proposals = [
-            Proposal(Step.BEFORE, UNCHANGED, self._losses("before", [UNCHANGED], choose)[0])
+            Proposal(Step.BEFORE, UNCHANGED, self._losses("before", [UNCHANGED], choose).row(0))
         ]
 
     @property
@@ -84,9 +92,10 @@ class Esc:
         return [proposal for proposal in self.proposals if proposal.kept][-1]
 
     def remaining_without(self, key: str, groups: Sequence[Group]) -> float:
-        """The share of the original loss that is left when these quantizers are off."""
+        """The share of the original distance that is left when these quantizers are off."""
         recipe = UNCHANGED.switching_off(q for group in groups for q in group.members)
-        return float(self._losses(key, [recipe], self._choose).mean()) / self.proposals[0].loss
+        left = self._losses(key, [recipe], self._choose).distances
+        return float(left.mean()) / self.proposals[0].distance
 
     def run(
         self,
@@ -117,7 +126,7 @@ class Esc:
             for generation in range(generations):
                 recipes = [_scaled(twin, base, self.searched, x) for x in evolution.ask()]
                 losses = self._losses(f"generation {generation}", recipes, self._cases(generation))
-                self.generations.append(tuple(losses.mean(axis=1).tolist()))
+                self.generations.append(tuple(losses.total.mean(axis=1).tolist()))
                 evolution.tell(self.generations[-1])
                 self._progress.advance(len(recipes))
         if evolution and self.generations:
@@ -169,7 +178,7 @@ class Esc:
         self._progress.stage("Finding the most damaging quantizers")
         recipes = [base.switching_off(group.members) for group in shortlist]
         order = np.argsort(
-            self._losses("damage", recipes, self._cases(0)).mean(axis=1), kind="stable"
+            self._losses("damage", recipes, self._cases(0)).total.mean(axis=1), kind="stable"
         )
         return [shortlist[place] for place in order[:DIMENSIONS]]
 
@@ -177,16 +186,16 @@ class Esc:
         self._progress.stage("Validating")
         key = "" if self.interrupted else step.value
         losses = self._losses(key, recipes, self._choose)
-        best = losses.mean(axis=1).argmin()
-        kept = required or _is_gain(self.best.losses, losses[best])
-        self.proposals.append(Proposal(step, recipes[best], losses[best], kept))
+        best = int(losses.total.mean(axis=1).argmin())
+        kept = required or _is_gain(self.best.losses, losses.row(best))
+        self.proposals.append(Proposal(step, recipes[best], losses.row(best), kept))
 
-    def _losses(self, key: str, recipes: Sequence[Recipe], cases: Sequence[Case]) -> Array:
+    def _losses(self, key: str, recipes: Sequence[Recipe], cases: Sequence[Case]) -> Losses:
         """Measured once under each key. An empty key is not journalled."""
         if key in self._journal.entries:
-            return np.array(self._journal.entries[key])
-        losses = self._evaluator.losses(recipes, cases)
-        self._journal.record({key: losses.tolist()} if key else {})
+            return Losses(*np.array(self._journal.entries[key]))
+        losses = self._evaluator.measure(recipes, cases)
+        self._journal.record({key: np.array(losses).tolist()} if key else {})
         return losses
 
     def _cases(self, turn: int) -> list[Case]:
@@ -200,10 +209,18 @@ class Esc:
             self.interrupted = True
 
 
-def _is_gain(before: Array, after: Array) -> bool:
+def _is_gain(before: Losses, after: Losses) -> bool:
+    """The task metric decides, unless it is tied or gains less than its noise."""
+    gains = before.drops - after.drops
+    if gains.mean() < -_TIED or gains.mean() > standard_error(gains) + _TIED:
+        return bool(gains.mean() > 0)
+    return _is_nearer(before.distances, after.distances)
+
+
+def _is_nearer(before: Array, after: Array) -> bool:
     """Any change of scale reshuffles the rounding, so a small gain on a few samples may be luck."""
     gains = before - after
-    noise = 2 * gains.std(ddof=1) / np.sqrt(len(gains)) if len(gains) > 1 else 0.0
+    noise = 2 * standard_error(gains)
     needed = np.clip(noise, LEAST_GAIN * before.mean(), CLEAR_GAIN * before.mean())
     if before.mean() < HARMLESS_LOSS:
         needed = max(noise, CLEAR_GAIN * before.mean()) if len(gains) > 3 else np.inf

@@ -9,7 +9,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_models(parser)
     options.add_file(parser, "--output", "save the model with the guilty switched off")
     options.add_file(parser, "--html", "also write an offline page")
-    options.add_options(parser, "data", "samples", "outputs", "target", "memory", "seed", "threads")
+    options.add_options(
+        parser,
+        "data",
+        "samples",
+        "outputs",
+        *options.OBJECTIVE,
+        "target",
+        "memory",
+        "seed",
+        "threads",
+    )
 
 
 def run(args: argparse.Namespace) -> None:

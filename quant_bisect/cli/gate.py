@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "outputs",
         "task",
         "pool",
+        *options.OBJECTIVE,
         "metric",
         "baseline",
         "regression",
@@ -41,8 +42,9 @@ def run(args: argparse.Namespace) -> bool:
 
     session = Session(args)
     given = session.arguments()
-    for name in ("memory", "seed"):
-        given.options.pop(name, None)  # The gate caches nothing and draws nothing.
+    given.options.pop("memory", None)  # The gate caches nothing.
+    if (args.metric is None) != (args.objective is None):  # Either flag overrules both settings.
+        given.options.pop("metric" if args.metric is None else "objective", None)
     typed = {name: getattr(args, name.replace("-", "_")) for name in _LIMITS}
     limits = given.limits | {name: value for name, value in typed.items() if value is not None}
     with session.progress() as progress:

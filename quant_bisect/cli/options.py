@@ -69,7 +69,18 @@ OPTIONS = {
         "what the outputs are",
     ),
     "pool": Option("mean|cls", _choice("mean", "cls"), "how tokens become an embedding"),
-    "metric": Option("FILE.py:FUNCTION", str, "your task's metric, from 0 to 1"),
+    "objective": Option(
+        "NAME",
+        str,
+        "cosine (the default), mse or kl; with labels, accuracy, map, wer, cer, eer or mindcf; "
+        "or FILE.py:FUNCTION",
+    ),
+    "labels": Option("FILE", _file_name, "a CSV or TSV file (default: `labels` in the data)"),
+    "eval_labels": Option("FILE", _file_name, "the same for --eval-data"),
+    "vocabulary": Option("FILE", _file_name, "for wer and cer: a vocab.json, or a token a line"),
+    "blank": Option("TOKEN", str, "CTC's blank or its index (default: any token in brackets)"),
+    "word_delimiter": Option("TOKEN", str, "default: |, <space> or SentencePiece's mark"),
+    "metric": Option("FILE.py:FUNCTION", str, "the same as --objective FILE.py:FUNCTION"),
     "baseline": Option("FILE", str, "fail on a regression from this baseline"),
     "regression": Option(
         "FACTOR", _factor, "the growth of the loss to be sure to see (default: 2)"
@@ -81,6 +92,9 @@ OPTIONS = {
     "threads": Option("N", _at_least(1), "default: all cores"),
 }
 """By the name of the API's argument."""
+
+OBJECTIVE = ("objective", "labels", "vocabulary", "blank", "word_delimiter")
+"""The arguments of `Criterion.of`."""
 
 SELECTORS = "L7, L7_attn, L6-L8, all, a glob on tensor names, or a list with commas"
 

@@ -16,6 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "eval_data",
         "samples",
         "outputs",
+        *options.OBJECTIVE,
+        "eval_labels",
         "target",
         "evaluations",
         "memory",

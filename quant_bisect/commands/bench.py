@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 import tempfile
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
+from quant_bisect.commands.criterion import UNLABELLED, Criterion
 from quant_bisect.commands.curves import Curve, trace_curve
 from quant_bisect.data import Feed
 from quant_bisect.data.split import fingerprint
@@ -17,6 +18,7 @@ from quant_bisect.graph.lowering import write
 from quant_bisect.graph.pair import Pair
 from quant_bisect.graph.recipe import UNCHANGED, Recipe
 from quant_bisect.metrics.objective import Objective
+from quant_bisect.metrics.task import TaskScore
 from quant_bisect.metrics.tokens import as_tokens
 from quant_bisect.progress import Progress
 from quant_bisect.runtime.evaluator import Evaluator
@@ -24,7 +26,7 @@ from quant_bisect.runtime.reference import Accuracy, Answers, Case, measure_file
 from quant_bisect.runtime.sessions import Runtime
 
 TRIAL_TOKENS = 1024
-MOST_IN_BATCH = 16
+LEAST_FOR_TASK, MOST_IN_BATCH = 4, 16
 RUINED_LOSS = 0.25
 
 
@@ -37,11 +39,14 @@ class Score:
     norm_ratio: float
     top1: float | None
     loss: float
+    task: TaskScore | None = field(default=None, kw_only=True)
+    """With labels: the task metric, and in `drop` the points lost against the float model."""
 
     @classmethod
     def of(cls, accuracy: Accuracy) -> Score:
         worst = accuracy.worst
-        return cls(worst.cosine, worst.sqnr_db, worst.norm_ratio, worst.top1, accuracy.loss)
+        figures = worst.cosine, worst.sqnr_db, worst.norm_ratio, worst.top1
+        return cls(*figures, accuracy.loss, task=accuracy.task)
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,7 @@ class Bench:
     fit: Sequence[Case]
     choose: Sequence[Case]
     progress: Progress
+    seed: int = 0
 
     @classmethod
     def set_up(
@@ -66,17 +72,27 @@ class Bench:
         least: int,
         batches: int,
         progress: Progress,
+        criterion: Criterion = UNLABELLED,
+        seed: int = 0,
     ) -> Bench:
         """Run the float model on that many `batches` of the samples, of at `least` this size."""
         progress.stage("Running the float model")
-        answers = Answers(runtime, pair)
+        answers, objective = Answers(runtime, pair), criterion.objective(pair)
+        if objective.metric and objective.by_task:
+            least = max(least, MOST_IN_BATCH if objective.metric.ranks else LEAST_FOR_TASK)
         cases = list(answers.cases(fit[: least * batches]))
         tokens = as_tokens(cases[0].reference.outputs[0], pair.finals[0].layout.axis)
         batch = min(max(least, TRIAL_TOKENS // max(math.prod(tokens.shape[:-1]), 1)), MOST_IN_BATCH)
         cases += answers.cases(fit[len(cases) : batch * batches])
         others = cases if choose is fit else list(answers.cases(choose[: 3 * batch]))
-        objective = pair.objective.scaled_to([case.reference for case in cases])
-        return cls(runtime, pair, objective, batch, cases, others, progress)
+        objective = objective.scaled_to([case.reference for case in cases])
+        used = dict.fromkeys(case.reference for case in (*cases, *others))
+        objective.check(list(used), f"the {len(used)} samples that are fitted on")
+        return cls(runtime, pair, objective, batch, cases, others, progress, seed)
+
+    def held_out(self, feeds: Sequence[Feed], enough: int | None = None) -> Sequence[Feed]:
+        """Those to report on. A task metric is noisier than a distance, and takes them all."""
+        return feeds if self.objective.by_task else feeds[: enough or 4 * self.batch]
 
     @cached_property
     def fingerprints(self) -> list[str]:
@@ -89,7 +105,7 @@ class Bench:
         self.progress.stage("Looking for rare failures", len(feeds))
         answers, evaluator = (
             Answers(self.runtime, self.pair),
-            Evaluator(self.runtime, self.pair, self.objective, 0),
+            Evaluator(self.runtime, self.pair, self.objective.smooth, 0),
         )
 
         def judge(feed: Feed) -> Case | None:
@@ -121,7 +137,17 @@ class Bench:
             if keep:
                 runtime.open_file(files[keep[0]])  # Nothing is kept that cannot be deployed.
             cases, paths = Answers(runtime, pair).cases(feeds), list(files.values())
-            found, count = measure_files(runtime, pair, self.objective, paths, cases, self.progress)
+            before = list(files).index(UNCHANGED) if UNCHANGED in files else None
+            found, count = measure_files(
+                runtime,
+                pair,
+                self.objective,
+                paths,
+                cases,
+                self.progress,
+                before=before,
+                seed=self.seed,
+            )
             if keep:
                 for file in sorted(files[keep[0]].parent.iterdir(), reverse=True):
                     file.replace(keep[1].with_name(file.name))

@@ -13,6 +13,7 @@ from quant_bisect.analysis.diagnosis.suspects import Suspect
 from quant_bisect.commands import WORKDIR
 from quant_bisect.commands.advice import CURES, curing_command, nodes_to_exclude
 from quant_bisect.commands.bench import Bench, Score
+from quant_bisect.commands.criterion import Criterion
 from quant_bisect.commands.curves import Curve
 from quant_bisect.commands.subject import (
     WEIGHTS_UNSEEN,
@@ -23,6 +24,7 @@ from quant_bisect.commands.subject import (
 )
 from quant_bisect.commands.synthetic import blaming_noise, synthetic_samples
 from quant_bisect.commands.twin import make_twin
+from quant_bisect.data import Feed
 from quant_bisect.data.sources import Data, Samples
 from quant_bisect.data.split import Split, split
 from quant_bisect.errors import InputError, one_of
@@ -30,6 +32,7 @@ from quant_bisect.files import StrPath
 from quant_bisect.graph.lowering import write
 from quant_bisect.graph.pair import Pair, pair_up
 from quant_bisect.graph.recipe import UNCHANGED, Recipe
+from quant_bisect.metrics.custom import Function
 from quant_bisect.progress import SILENT, Progress
 from quant_bisect.runtime.evaluator import DEFAULT_MEMORY
 from quant_bisect.runtime.sessions import Runtime
@@ -50,6 +53,8 @@ class Finding:
     picture: Picture | None
     damage: float | None
     """The loss that it causes with all else off."""
+    by_task: bool
+    """Whether only the task metric showed it. Then `damage` is what that loses, as a share."""
     uncured: Score | None
     """With every other finding switched off. Curing this one too gives the result's `after`."""
     cure: str
@@ -74,6 +79,7 @@ class ActivationRange:
 @dataclass(frozen=True)
 class DiagnoseResult:
     subject: Subject
+    objective: str
     findings: tuple[Finding, ...]
     """Worst first. Empty for a healthy pair."""
     before: Score | None
@@ -102,6 +108,11 @@ def diagnose(
     samples: int | None = None,
     output: StrPath | None = None,
     outputs: Sequence[str] = (),
+    objective: str | Function = "cosine",
+    labels: StrPath | None = None,
+    vocabulary: StrPath | None = None,
+    blank: str | int | None = None,
+    word_delimiter: str | None = None,
     target: Target | str = Target.ORT,
     curves: bool = False,
     memory: int = DEFAULT_MEMORY,
@@ -116,13 +127,14 @@ def diagnose(
     the result holds a trace before and after.
     """
     target = one_of(Target, target, "target")
+    criterion = Criterion.of(objective, labels, vocabulary, blank, word_delimiter)
     reference, twin = open_models(model, quantized)
     if twin and twin.integer_operators:
         raise InputError(
             f"{twin.path} holds {twin.integer_operators[0].op}, whose quantizers are fixed. "
             "`trace` and `gate` take it; to diagnose it, quantize it statically in the QDQ format."
         )
-    source = find_samples(reference, data, samples)
+    source = find_samples(reference, data, samples, criterion)
     notices = [WEIGHTS_UNSEEN.format(reference.path)] if twin is reference else []
     path = None if output is None else Path(output)
     with Runtime(threads) as runtime:
@@ -136,7 +148,7 @@ def diagnose(
             source = source and unseen
             notices.append(notice)
         pair = pair_up(reference, twin, outputs, any_weights=True)
-        subject = Subject.of(reference, twin, source or Samples([]), outputs)
+        subject = Subject.of(reference, twin, source or Samples([]), outputs, criterion)
         if path:
             subject.check_output(path)
         if source is None:
@@ -145,10 +157,20 @@ def diagnose(
             if path:
                 write(pair.twin, curing(found.faults), path)
         else:
-            found, proof = _investigate(
-                runtime, pair, split(source, seed), memory, seed, progress, path, curves
+            parts = split(source, seed)
+            bench = Bench.set_up(
+                runtime,
+                pair,
+                _pool(parts),
+                (),
+                least=1,
+                batches=2,
+                progress=progress,
+                criterion=criterion,
+                seed=seed,
             )
-            notices += found.notices
+            found, proof = _investigate(bench, parts, memory, path, curves=curves)
+            notices += [*found.notices, *criterion.notices(proof.scores[UNCHANGED].task)]
 
     faults, scores = found.faults, proof.scores
     findings = tuple(
@@ -157,6 +179,7 @@ def diagnose(
     cured = curing(faults)
     return DiagnoseResult(
         subject=subject,
+        objective=criterion.objective(pair).name,
         findings=findings,
         before=scores.get(UNCHANGED),
         after=scores.get(cured),
@@ -183,24 +206,26 @@ class _Proof:
     in_sample: bool = False
 
 
+def _pool(parts: Split) -> Sequence[Feed]:
+    """A diagnosis chooses nothing, so it may try the samples that would."""
+    return parts.fit if parts.choose is parts.fit else [*parts.fit, *parts.choose]
+
+
 def _investigate(
-    runtime: Runtime,
-    pair: Pair,
-    parts: Split,
-    memory: int,
-    seed: int,
-    progress: Progress,
-    path: Path | None,
-    curves: bool,
+    bench: Bench, parts: Split, memory: int, path: Path | None, *, curves: bool
 ) -> tuple[Report, _Proof]:
     """If the usual samples show nothing, look among more for the rare one that is ruined."""
-    pool = parts.fit if parts.choose is parts.fit else [*parts.fit, *parts.choose]
-    bench = Bench.set_up(runtime, pair, pool, (), least=1, batches=2, progress=progress)
     begin = partial(
-        Investigation, runtime, pair, bench.objective, memory=memory, seed=seed, progress=progress
+        Investigation,
+        bench.runtime,
+        bench.pair,
+        bench.objective,
+        memory=memory,
+        seed=bench.seed,
+        progress=bench.progress,
     )
     found = begin().run(bench.fit, bench.batch)
-    if not found.faults and (ruined := bench.ruined([*parts.report, *pool])):
+    if not found.faults and (ruined := bench.ruined([*parts.report, *_pool(parts)])):
         bench, parts = replace(bench, fit=list(ruined)), Split((), (), list(ruined.values()), True)
         found = begin().run(bench.fit, bench.batch)
     return found, _prove(bench, found.faults, parts, path, curves=curves)
@@ -210,7 +235,7 @@ def _prove(
     bench: Bench, faults: Sequence[Fault], parts: Split, path: Path | None, *, curves: bool
 ) -> _Proof:
     """Measure the model as it is, cured, and with each fault left in."""
-    cured, feeds = curing(faults), parts.report[: 4 * bench.batch if bench.batch > 1 else 2]
+    cured, feeds = curing(faults), bench.held_out(parts.report, 2 if bench.batch == 1 else None)
     recipes = [cured, UNCHANGED, *(curing(faults, but=fault) for fault in faults)]
     accuracies, count = bench.check(recipes, feeds, len(feeds), (cured, path) if path else None)
     scores = {recipe: Score.of(accuracy) for recipe, accuracy in accuracies.items()}
@@ -233,6 +258,7 @@ def _finding(subject: Subject, pair: Pair, fault: Fault, uncured: Score | None) 
         evidence=fault.evidence.numbers,
         picture=fault.evidence.picture,
         damage=fault.damage,
+        by_task=fault.by_task,
         uncured=uncured
         if fault.quantizers and not fault.evidence.numbers.get("emulated")
         else None,

@@ -5,25 +5,32 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from quant_bisect.analysis.gate import baseline as baselines
 from quant_bisect.analysis.gate.baseline import Baseline
 from quant_bisect.analysis.gate.limits import Check, Limits
-from quant_bisect.analysis.gate.scoring import Metric, Scoring
+from quant_bisect.analysis.gate.scoring import Scoring
 from quant_bisect.analysis.gate.tally import FEWEST_EMBEDDINGS, Task
 from quant_bisect.analysis.verdict import HEALTHY_COSINE
 from quant_bisect.commands import WORKDIR
+from quant_bisect.commands.criterion import LABELS_UNUSED, Criterion
 from quant_bisect.commands.curves import Curve, trace_curve
 from quant_bisect.commands.subject import WEIGHTS_UNSEEN, Subject, find_samples, open_pair
-from quant_bisect.data.python import load_metric
-from quant_bisect.data.sources import Data
+from quant_bisect.data.inputs import LABEL
+from quant_bisect.data.python import Named
+from quant_bisect.data.sources import Data, Samples
 from quant_bisect.errors import InputError, listing, one_of, suggestion
 from quant_bisect.files import StrPath, check_output, sha256
+from quant_bisect.graph.model import Graph
 from quant_bisect.graph.pair import Pair, pair_up
 from quant_bisect.graph.selectors import select
+from quant_bisect.metrics.custom import Function
 from quant_bisect.metrics.embedding import Pool
+from quant_bisect.metrics.objective import Distance
 from quant_bisect.metrics.paired import FEWEST_SAMPLES
+from quant_bisect.metrics.task import TaskScore
 from quant_bisect.progress import SILENT, Progress
 from quant_bisect.runtime.kernels import environment, integer_share
 from quant_bisect.runtime.sessions import RunError, Runtime
@@ -34,6 +41,10 @@ class GateResult:
     subject: Subject
     passed: bool
     checks: tuple[Check, ...]
+    objective: str
+    loss: float
+    """The mean distance: the MSE or KL, if that is the objective."""
+    task: TaskScore | None
     samples: int
     left_out: int
     """Samples that the quantized model was fitted on."""
@@ -62,12 +73,18 @@ def gate(
     outputs: Sequence[str] = (),
     task: Task | str = Task.AUTO,
     pool: Pool | str = Pool.MEAN,
-    metric: Metric | str | None = None,
+    objective: str | Function = "cosine",
+    labels: StrPath | None = None,
+    vocabulary: StrPath | None = None,
+    blank: str | int | None = None,
+    word_delimiter: str | None = None,
+    metric: Function | str | None = None,
     limits: Mapping[str, Any] | None = None,
     baseline: StrPath | None = None,
     save_baseline: StrPath | None = None,
     regression: float = 2.0,
     curves: bool = False,
+    seed: int = 0,
     threads: int | None = None,
     workdir: StrPath = WORKDIR,
     progress: Progress = SILENT,
@@ -76,77 +93,140 @@ def gate(
 
     With a `baseline`, it must also be no worse than that; `regression` is the growth of the loss
     that must not go unseen. A pass costs one run of each model for each sample.
+    `metric` is another name for an `objective` that is a function.
     """
     task, pool = one_of(Task, task, "task"), one_of(Pool, pool, "pool")
     if not 1 < regression < 1e6:
         raise InputError(f"--regression is {regression}. Give a factor above 1, such as 2.")
+    criterion = Criterion.of(_either(objective, metric), labels, vocabulary, blank, word_delimiter)
     reference, twin = open_pair(model, quantized, Path(workdir))
     pair = pair_up(reference, twin, outputs)
     rules = Limits.parse(limits or {})
     by_block = _block_limits(pair, rules)
-    source = find_samples(reference, data, samples, labels=True)
-    if source is None:
-        command = Subject(reference.path, twin.path, None).command("gate", "--data", "samples.npz")
-        raise InputError(f"A gate needs real samples. Run: {command}")
-    subject = Subject.of(reference, twin, source, outputs)
+    source = _samples(reference, twin, data, samples, criterion)
+    subject = Subject.of(reference, twin, source, outputs, criterion)
     old = None if baseline is None else Baseline.load(Path(baseline))
-    if save_baseline is not None:
-        check_output(Path(save_baseline), subject.files, ".json")
+    keep = None if save_baseline is None else Path(save_baseline)
+    if keep:
+        check_output(keep, subject.files, ".json")
 
-    scoring = Scoring(pair, task, pool, load_metric(metric) if isinstance(metric, str) else metric)
+    layouts = [task.reading(probe.layout) for probe in pair.finals]
+    scoring = Scoring(pair, task, pool, criterion.objective(pair, layouts, pool))
     with Runtime(threads) as runtime:
         progress.stage("Running both models", source.count)
-        scoring.run(runtime, source, old.traced if old else (), progress)
-        checks, curve, cliff, needed = list(scoring.checks(rules)), Curve(), None, 0
-        compared = old is not None or save_baseline is not None
-        new = _measure(runtime, pair, scoring, _scored(pair, task, pool)) if compared else None
-        if old and new:
-            against, needed = baselines.regressions(old, new, regression)
-            checks += against
-        failed = not all(check.passed for check in checks)
-        if needed and not failed:
+        scoring.run(runtime, source, old.traced if old else (), seed, progress)
+        found = _Evidence(list(scoring.checks(rules)), old)
+        if old or keep:
+            found = found.compared(_measure(runtime, pair, scoring, task, pool), regression)
+        if not found.passed or by_block or curves or keep:
+            progress.stage("Tracing")
+            found = found.traced(runtime, pair, scoring, by_block)
+
+    saved = found.save(keep)
+    notices = [WEIGHTS_UNSEEN.format(reference.path)] if twin is reference else []
+    notices += _notices(scoring, task, spared=keep != saved, saved=saved is not None)
+    return _result(subject, pair, scoring, found, saved, notices)
+
+
+@dataclass(frozen=True)
+class _Evidence:
+    """The checks, and what a comparison and a trace add to them."""
+
+    checks: Sequence[Check]
+    old: Baseline | None
+    new: Baseline | None = None
+    curve: Curve = ()
+    cliff: str | None = None
+
+    @property
+    def passed(self) -> bool:
+        return all(check.passed for check in self.checks)
+
+    def compared(self, new: Baseline, regression: float) -> "_Evidence":
+        """A pass on too few samples would mean nothing, so it is an error."""
+        against, needed = baselines.regressions(self.old, new, regression) if self.old else ([], 0)
+        found = replace(self, checks=[*self.checks, *against], new=new)
+        if needed and found.passed:
             raise InputError(
                 f"There are too few samples to see a {regression:g}-fold loss: that takes about "
                 f"{needed}. Make the baseline on more samples, or ask for less with --regression."
             )
-        traced = scoring.traceable(worst=failed and not compared)
-        if failed or by_block or curves or save_baseline is not None:
-            progress.stage("Tracing")
-            with suppress(RunError):
-                curve, cliff = trace_curve(runtime, pair, traced.values())
+        return found
 
-    checks += [
-        Check.at_least("cosine", p.label, p.cosine, by_block[p.label])
-        for p in curve
-        if p.label in by_block
-    ]
-    passed = all(check.passed for check in checks)
-    new = new and replace(new, traced=sorted(traced), blocks={p.label: 1 - p.cosine for p in curve})
-    regressed = any(check.subject == "baseline" and not check.passed for check in checks)
-    saved = None if save_baseline is None else Path(save_baseline)
-    spared = saved is not None and not passed and saved.exists()
-    saved = None if spared else saved
-    if new and saved:
-        new.save(saved)
+    def traced(
+        self, runtime: Runtime, pair: Pair, scoring: Scoring, limits: Mapping[str, float]
+    ) -> "_Evidence":
+        feeds, curve, cliff = scoring.traceable(worst=not (self.passed or self.new)), Curve(), None
+        with suppress(RunError):
+            curve, cliff = trace_curve(runtime, pair, feeds.values())
+        limited = (probe for probe in curve if probe.label in limits)
+        checks = [Check.at_least("cosine", p.label, p.cosine, limits[p.label]) for p in limited]
+        blocks = {probe.label: 1 - probe.cosine for probe in curve}
+        new = self.new and replace(self.new, traced=sorted(feeds), blocks=blocks)
+        return _Evidence([*self.checks, *checks], self.old, new, curve, cliff)
+
+    def save(self, path: Path | None) -> Path | None:
+        """A failure never replaces a baseline."""
+        if not (path and self.new) or (path.exists() and not self.passed):
+            return None
+        self.new.save(path)
+        return path
+
+    def damage_starts(self) -> str | None:
+        failures = [check for check in self.checks if not check.passed]
+        regressed = any(check.subject == "baseline" for check in failures)
+        old, new = self.old, self.new
+        start = baselines.first_new_damage(old, new) if old and new and regressed else None
+        return start or _first_damage(self.curve, self.cliff, failures)
+
+
+def _result(
+    subject: Subject,
+    pair: Pair,
+    scoring: Scoring,
+    found: _Evidence,
+    saved: Path | None,
+    notices: Sequence[str],
+) -> GateResult:
+    old, new, passed = found.old, found.new, found.passed
     models, around = baselines.differences(old, new) if old and new else ([], [])
-    start = baselines.first_new_damage(old, new) if old and new and regressed else None
-    notices = [WEIGHTS_UNSEEN.format(reference.path)] if twin is reference else []
-    notices += _notices(scoring, task, spared=spared, saved=saved is not None)
     return GateResult(
         subject=subject,
         passed=passed,
-        checks=tuple(checks),
+        checks=tuple(found.checks),
+        objective=scoring.objective.name,
+        loss=fmean(scoring.losses().values()),
+        task=scoring.task,
         samples=len(scoring.judged),
         left_out=len(scoring.read) - len(scoring.judged),
-        damage_starts=start or _first_damage(curve, cliff, [c for c in checks if not c.passed]),
+        damage_starts=found.damage_starts(),
         changed_models=tuple(models),
         changed_environment=tuple(around),
-        curves={"now": curve} if curve else {},
+        curves={"now": found.curve} if found.curve else {},
         baseline_cosines={label: 1 - error for label, error in old.blocks.items()} if old else {},
         saved_baseline=saved,
         notices=tuple(notices),
         next_command=subject.towards_engine(pair.twin) if passed else subject.command("diagnose"),
     )
+
+
+def _either(objective: str | Function, metric: Function | str | None) -> str | Function:
+    if isinstance(metric, str) and not Named.parse(metric):
+        raise InputError(f"The metric {metric} is not file.py:function. See --objective.")
+    if metric is not None and objective not in (Distance.COSINE, metric):
+        raise InputError("--metric and --objective both say what is judged. Give one of them.")
+    return objective if metric is None else metric
+
+
+def _samples(
+    reference: Graph, twin: Graph, data: Data | None, limit: int | None, criterion: Criterion
+) -> Samples:
+    """Labels of any kind are read, so that those of no use can be pointed out."""
+    if source := find_samples(reference, data, limit, replace(criterion, label=LABEL)):
+        return source
+    subject = Subject(reference.path, twin.path, None, judging=criterion.options)
+    command = subject.command("gate", "--data", "samples.npz")
+    raise InputError(f"A gate needs real samples. Run: {command}")
 
 
 def _block_limits(pair: Pair, limits: Limits) -> dict[str, float]:
@@ -165,12 +245,15 @@ def _block_limits(pair: Pair, limits: Limits) -> dict[str, float]:
     return found
 
 
-def _scored(pair: Pair, task: Task, pool: Pool) -> str:
+def _scored(pair: Pair, task: Task, pool: Pool, distance: Distance) -> str:
     places = listing(pair.reference.graph.outputs.index(name) for name in pair.outputs)
-    return f"outputs {places} as {task}" + f" with {pool} pooling" * (task is Task.EMBEDDING)
+    pooled = f" with {pool} pooling" * (task is Task.EMBEDDING)
+    return f"outputs {places} as {task}{pooled}" + f" by {distance}" * (
+        distance is not Distance.COSINE
+    )
 
 
-def _measure(runtime: Runtime, pair: Pair, scoring: Scoring, scored: str) -> Baseline:
+def _measure(runtime: Runtime, pair: Pair, scoring: Scoring, task: Task, pool: Pool) -> Baseline:
     """All of a baseline but its trace."""
     graphs = {"float": pair.reference.graph, "quantized": pair.twin}
     return Baseline(
@@ -178,7 +261,7 @@ def _measure(runtime: Runtime, pair: Pair, scoring: Scoring, scored: str) -> Bas
         environment=environment(),
         data=baselines.data_hash(scoring.read),
         samples=len(scoring.read),
-        scored=scored,
+        scored=_scored(pair, task, pool, scoring.objective.distance),
         integer_share=round(integer_share(runtime, pair.twin_flow), 4),
         traced=(),
         blocks={},
@@ -198,8 +281,8 @@ def _first_damage(curve: Curve, cliff: str | None, failures: Sequence[Check]) ->
 
 
 def _notices(scoring: Scoring, task: Task, *, spared: bool, saved: bool) -> Iterator[str]:
-    if scoring.labelled and not scoring.scored_task:
-        yield "The labels were not used: they are not a class for each row of logits. See --metric."
+    if scoring.labelled and not scoring.task:
+        yield LABELS_UNUSED
     if task is Task.EMBEDDING and not scoring.tallies[0].has_neighbours:
         yield f"Neighbours were not compared, since that takes {FEWEST_EMBEDDINGS} embeddings."
     if spared:

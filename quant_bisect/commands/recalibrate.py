@@ -2,8 +2,6 @@
 
 import hashlib
 import math
-import os
-from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -14,6 +12,7 @@ from quant_bisect.calib.esc import HARMLESS_LOSS, Esc, Step
 from quant_bisect.calib.journal import Journal
 from quant_bisect.commands import WORKDIR
 from quant_bisect.commands.bench import Bench, Score
+from quant_bisect.commands.criterion import Criterion
 from quant_bisect.commands.curves import Curve
 from quant_bisect.commands.subject import (
     WEIGHTS_UNSEEN,
@@ -22,7 +21,7 @@ from quant_bisect.commands.subject import (
     open_pair,
 )
 from quant_bisect.data import Feed
-from quant_bisect.data.sources import Data, open_samples
+from quant_bisect.data.sources import Data
 from quant_bisect.data.split import fingerprint, split
 from quant_bisect.errors import InputError, listing, one_of
 from quant_bisect.files import StrPath, sha256
@@ -33,6 +32,7 @@ from quant_bisect.graph.pair import Pair, pair_up
 from quant_bisect.graph.reading import read
 from quant_bisect.graph.recipe import UNCHANGED, Recipe
 from quant_bisect.graph.selectors import ALL, select
+from quant_bisect.metrics.custom import Function
 from quant_bisect.progress import SILENT, Progress
 from quant_bisect.runtime.evaluator import DEFAULT_MEMORY, Evaluator
 from quant_bisect.runtime.sessions import Runtime
@@ -62,6 +62,7 @@ class RecalibrateResult:
     """The twin itself, if nothing was gained and the default name holds an earlier repair."""
     layers: str
     target: Target
+    objective: str
     stages: tuple[Stage, ...]
     changes: tuple[Change, ...]
     """The activation ranges that moved, the largest move first."""
@@ -102,6 +103,12 @@ def recalibrate(
     layers: str = ALL,
     output: StrPath | None = None,
     outputs: Sequence[str] = (),
+    objective: str | Function = "cosine",
+    labels: StrPath | None = None,
+    vocabulary: StrPath | None = None,
+    blank: str | int | None = None,
+    word_delimiter: str | None = None,
+    eval_labels: StrPath | None = None,
     target: Target | str = Target.ORT,
     evaluations: int = 100,
     curves: bool = False,
@@ -117,30 +124,39 @@ def recalibrate(
     call with the same arguments resumes it. With `curves`, it also traces before and after.
     """
     target = one_of(Target, target, "target")
+    criterion = Criterion.of(objective, labels, vocabulary, blank, word_delimiter)
     reference, twin = open_pair(model, quantized, Path(workdir))
     pair = pair_up(reference, twin, outputs)
     tunable = _tunable(pair.twin)
     chosen = _chosen(pair, tunable, layers)
     conversion = _conversion(pair.twin, target)
-    source = find_samples(reference, data, samples)
+    source = find_samples(reference, data, samples, criterion)
     if source is None:
-        subject = Subject(reference.path, twin.path, None)
+        subject = Subject(reference.path, twin.path, None, judging=criterion.options)
         command = subject.command("recalibrate", "--layers", layers, "--data", "samples.npz")
         raise InputError(f"Scales can only be fitted to real samples. Run: {command}")
-    extra = None if eval_data is None else open_samples(eval_data, reference.inputs)
-    if isinstance(eval_data, str | os.PathLike) and extra and extra.count:
-        deque(open_samples(eval_data, reference.inputs), maxlen=0)  # Bad values are refused now.
-    subject = Subject.of(reference, twin, source, outputs)
+    extra = None
+    if eval_data is not None:
+        extra = criterion.other_samples(eval_data, reference.inputs, eval_labels)
+    subject = Subject.of(reference, twin, source, outputs, criterion)
     path = subject.free_name("recal") if output is None else Path(output)
     subject.check_output(path, *(extra.files if extra else ()))
 
     parts = split(source, seed, report=extra is None)
     with Runtime(threads) as runtime:
         bench = Bench.set_up(
-            runtime, pair, parts.fit, parts.choose, least=2, batches=4, progress=progress
+            runtime,
+            pair,
+            parts.fit,
+            parts.choose,
+            least=2,
+            batches=4,
+            progress=progress,
+            criterion=criterion,
+            seed=seed,
         )
         settings = (layers, target, seed, tuple(outputs), len(bench.fit), bench.fingerprints)
-        journal = Journal(Path(workdir) / f"search-{_digest(reference, twin, settings)}.json")
+        journal = Journal(Path(workdir) / f"search-{_digest(bench, criterion, settings)}.json")
         esc = _start(bench, journal, memory, seed)
         if warning := _damage_elsewhere(esc, chosen, tunable, layers):
             progress.notice(warning)
@@ -151,7 +167,7 @@ def recalibrate(
         if esc.interrupted and not best.edits:
             raise KeyboardInterrupt
 
-        held = parts.report[: 4 * bench.batch]
+        held = bench.held_out(parts.report)
         report = _unseen(extra, pair, set(bench.fingerprints)) if extra else held
         if not best.edits and output is None and path.exists():
             path = twin.path
@@ -172,11 +188,13 @@ def recalibrate(
     healthy = not wanting
     notices = [WEIGHTS_UNSEEN.format(reference.path)] if twin is reference else []
     notices += [warning] if warning and wanting else []
+    notices += criterion.notices(accuracies[best].task)
     result = RecalibrateResult(
         subject=subject,
         output=path,
         layers=layers,
         target=target,
+        objective=bench.objective.name,
         stages=stages,
         changes=_changes(pair, esc.best.recipe),
         selected=sum(len(group.members) for group in chosen),
@@ -245,16 +263,25 @@ def _start(bench: Bench, journal: Journal, memory: int, seed: int) -> Esc:
     )
 
 
-def _digest(reference: Graph, twin: Graph, settings: object) -> str:
-    files = [sha256(file) for file in dict.fromkeys(reference.storage.files + twin.storage.files)]
-    return hashlib.sha256(repr((version("qbisect"), files, settings)).encode()).hexdigest()[:16]
+def _digest(bench: Bench, criterion: Criterion, settings: object) -> str:
+    """Of all that a search's measurements depend on."""
+    graphs = bench.pair.reference.graph, bench.pair.twin
+    paths = dict.fromkeys(file for graph in graphs for file in graph.storage.files)
+    files = [sha256(file) for file in (*paths, *criterion.files) if file.is_file()]
+    labels = [case.reference.label for case in (*bench.fit, *bench.choose)]
+    marked = [fingerprint({"label": label}) for label in labels if label is not None]
+    judged = bench.objective.name, criterion.options, marked
+    return hashlib.sha256(repr((version("qbisect"), files, judged, settings)).encode()).hexdigest()[
+        :16
+    ]
 
 
 def _damage_elsewhere(
     esc: Esc, chosen: Sequence[Group], tunable: Sequence[Group], layers: str
 ) -> str | None:
     """Scales can hardly do better than having no quantizer at all."""
-    if esc.best.loss < HARMLESS_LOSS or (left := esc.remaining_without("chosen off", chosen)) < 0.5:
+    harmless = esc.best.distance < HARMLESS_LOSS
+    if harmless or (left := esc.remaining_without("chosen off", chosen)) < 0.5:
         return None
     everywhere = left if len(chosen) == len(tunable) else esc.remaining_without("all off", tunable)
     if everywhere < 0.5:

@@ -3,12 +3,12 @@
 import hashlib
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 
 from quant_bisect.commands import WORKDIR
-from quant_bisect.data.inputs import LABEL
+from quant_bisect.commands.criterion import UNLABELLED, Criterion
 from quant_bisect.data.sources import Data, Samples, data_beside, open_samples
 from quant_bisect.errors import InputError
 from quant_bisect.files import StrPath, check_output
@@ -21,6 +21,7 @@ WEIGHTS_UNSEEN = (
     "{} is itself quantized. The reference is this graph with its activation quantizers off, "
     "so weight error cannot be seen. Give the float model first to see it."
 )
+_WITHOUT_OBJECTIVE = ("trace", "split")
 
 
 @dataclass(frozen=True)
@@ -34,13 +35,22 @@ class Subject:
     outputs: tuple[str, ...] = ()
     files: tuple[Path, ...] = ()
     """Every file that was read."""
+    judging: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+    """The flags of the objective, for the commands that have one."""
 
     @classmethod
     def of(
-        cls, reference: Graph, twin: Graph, samples: Samples, outputs: Sequence[str]
+        cls,
+        reference: Graph,
+        twin: Graph,
+        samples: Samples,
+        outputs: Sequence[str],
+        criterion: Criterion = UNLABELLED,
     ) -> "Subject":
-        files = (*reference.storage.files, *twin.storage.files, *samples.files)
-        return cls(reference.path, twin.path, samples.source, tuple(outputs), files)
+        files = (*reference.storage.files, *twin.storage.files, *samples.files, *criterion.files)
+        return cls(
+            reference.path, twin.path, samples.source, tuple(outputs), files, criterion.options
+        )
 
     def command(self, name: str, *options: str, quantized: Path | None = None) -> str:
         """A command line on the same models and data, ready to paste."""
@@ -50,6 +60,8 @@ class Subject:
             words += ["--data", path_argument(self.data)]
         if self.outputs:
             words += ["--outputs", ",".join(self.outputs)]
+        for flag, value in self.judging if name not in _WITHOUT_OBJECTIVE else ():
+            words += [f"{flag}={value}"] if value.startswith("-") else [flag, value]
         return shlex.join([*words, *options])
 
     def free_name(self, word: str) -> Path:
@@ -138,14 +150,12 @@ def find_data(graph: Graph) -> Path | None:
 
 
 def find_samples(
-    reference: Graph, data: Data | None, limit: int | None, *, labels: bool = False
+    reference: Graph, data: Data | None, limit: int | None, criterion: Criterion | None = None
 ) -> Samples | None:
-    """The data that was given, or else what lies beside the model."""
+    """The data that was given, or else what lies beside the model. A `criterion` adds labels."""
     if limit is not None and limit < 1:
         raise InputError(f"The number of samples must be at least 1, not {limit}.")
     source = find_data(reference) if data is None else data
-    return (
-        None
-        if source is None
-        else open_samples(source, [*reference.inputs, *[LABEL] * labels]).first(limit)
-    )
+    if source is None:
+        return None
+    return (criterion.samples if criterion else open_samples)(source, reference.inputs).first(limit)

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from quant_bisect.data import Feed
-from quant_bisect.data.inputs import LABEL, UNNAMED, Input, Shape, assign
+from quant_bisect.data.inputs import CLASS_LABEL, LABEL, UNNAMED, Input, Shape, assign
 from quant_bisect.errors import InputError, listing
 from quant_bisect.metrics import Array
 
@@ -61,6 +61,8 @@ class Batch:
     def of(cls, stacks: Mapping[Input, Stack], where: str, *, stacked: bool) -> "Batch":
         columns, counts = [], {}
         for spec, stack in stacks.items():
+            if spec == CLASS_LABEL:
+                continue
             if stack.dtype.hasobject:
                 raise InputError(
                     f"{where}: {spec.name or 'labels'} holds Python objects, which are never "
@@ -77,14 +79,15 @@ class Batch:
             found = listing(f"{count} of {name}" for name, count in counts.items())
             raise InputError(f"{where} holds {found}. Give every input as many samples.")
         count = max(counts.values(), default=1) * all(counts.values())
-        if labels := stacks.get(LABEL):
+        if labels := stacks.get(LABEL) or stacks.get(CLASS_LABEL):
             rows, spare = divmod(labels.shape[0] if labels.shape else 1, max(count, 1))
-            if spare:
+            if spare and LABEL in stacks:
                 raise InputError(
                     f"{where} holds {count} samples, and labels of shape {list(labels.shape)}. "
                     "Give each sample its label."
                 )
-            columns.append((LABEL, labels, (rows, *labels.shape[1:])))
+            if LABEL in stacks or (labels.dtype.kind in "iu" and not spare):
+                columns.append((LABEL, labels, (rows, *labels.shape[1:])))
         return cls(where, columns, count)
 
     def __iter__(self) -> Iterator[Feed]:

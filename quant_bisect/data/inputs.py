@@ -81,15 +81,18 @@ class Input:
 
 LABEL = Input(LABELS, np.dtype(object), None)
 """Among the inputs, this asks for labels of any type and shape, if the data has them."""
+CLASS_LABEL = Input(LABELS, np.dtype(int), None)
+"""This asks for labels only if they are whole numbers, as many for each sample."""
 
 
 def assign(names: Collection[str], inputs: Sequence[Input], where: str) -> dict[str, Input]:
     """Which of the named arrays goes to which input. Other arrays are ignored."""
+    asked = [spec for spec in inputs if spec.name == LABELS]
+    inputs = [spec for spec in inputs if spec.name != LABELS]
     spare = [
         key for key in _LABEL_KEYS if key in names and all(key != spec.name for spec in inputs)
     ]
-    label = dict.fromkeys(spare[:1] if LABEL in inputs else (), LABEL)
-    inputs = [spec for spec in inputs if spec != LABEL]
+    label = dict(zip(spare, asked, strict=False))
     if all(spec.name in names for spec in inputs):
         return {spec.name: spec for spec in inputs} | label
     if len(inputs) == 1 and [name for name in names if name not in spare] == [UNNAMED]:

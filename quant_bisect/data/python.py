@@ -1,9 +1,13 @@
-"""Samples from the user's own Python: `file.py:function`, or any iterable given to the API."""
+"""The user's own Python: `file.py:function`, or any iterable of samples given to the API."""
 
+import re
 import runpy
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from functools import wraps
 from itertools import count
 from pathlib import Path
 from traceback import extract_tb
@@ -15,47 +19,61 @@ from quant_bisect.data import Feed
 from quant_bisect.data.arrays import Batch, Stack
 from quant_bisect.data.inputs import UNNAMED, Input, assign
 from quant_bisect.errors import InputError, listing
+from quant_bisect.metrics.custom import Function
 
 _END = object()
+_ONE_AT_A_TIME = threading.RLock()
 
 
-def load_function(path: Path, name: str) -> Any:
-    """As for a script, the file's folder is importable."""
-    if str(folder := path.resolve().parent) not in sys.path:
-        sys.path.insert(0, str(folder))
-    with _user_code(path):
-        names = runpy.run_path(str(path))
-    if not callable(names.get(name)):
-        own = [key for key, value in names.items() if callable(value) and key[0] != "_"]
-        raise InputError(f"{path} has no function {name!r}. It has: {listing(own)}.")
-    return names[name]
+@dataclass(frozen=True)
+class Named:
+    """A function, as `file.py:function` names it."""
 
+    path: Path
+    name: str
 
-def load_metric(source: str) -> Callable[[Mapping[str, Any], Any], float]:
-    """`file.py:function`, whose failures are reported as the user's."""
-    file, _, name = source.rpartition(":")
-    if not Path(file).is_file():
-        raise InputError(f"The metric {source} is not file.py:function, or there is no such file.")
-    function = load_function(Path(file), name)
+    @classmethod
+    def parse(cls, source: str) -> "Named | None":
+        found = re.fullmatch(r"(.+\.py):(\w*)", source)
+        return cls(Path(found[1]), found[2]) if found else None
 
-    def metric(outputs: Mapping[str, Any], label: Any) -> float:
-        with _user_code(Path(file)):
-            return float(function(outputs, label))
+    def metric(self) -> Function:
+        """The function, with its failures reported as the user's."""
+        function = self._load()
 
-    return metric
+        @wraps(function)
+        def metric(outputs: Mapping[str, Any], label: Any) -> Any:
+            with _user_code(self.path):
+                return function(outputs, label)
 
+        metric.__name__ = self.name
+        return metric
 
-def call_function(path: Path, name: str) -> Iterator[Any]:
-    """What the function returns or yields."""
-    function = load_function(path, name)
-    with _user_code(path):
-        items = iterate(function())
-    while True:
+    def items(self) -> Iterator[Any]:
+        """What the function returns or yields."""
+        function = self._load()
+        with _user_code(self.path):
+            items = iterate(function())
+        while True:
+            with _user_code(self.path):
+                item = next(items, _END)
+            if item is _END:
+                return
+            yield item
+
+    def _load(self) -> Any:
+        """As for a script, the file's folder is importable."""
+        path, name = self.path, self.name
+        if not path.is_file():
+            raise InputError(f"There is no file {path}. Give the path of the one that has {name}.")
+        if str(folder := path.resolve().parent) not in sys.path:
+            sys.path.insert(0, str(folder))
         with _user_code(path):
-            item = next(items, _END)
-        if item is _END:
-            return
-        yield item
+            names = runpy.run_path(str(path))
+        if not callable(names.get(name)):
+            own = [key for key, value in names.items() if callable(value) and key[0] != "_"]
+            raise InputError(f"{path} has no function {name!r}. It has: {listing(own)}.")
+        return names[name]
 
 
 def iterate(source: Any) -> Iterator[Any]:
@@ -88,9 +106,12 @@ def conform(
 
 @contextmanager
 def _user_code(path: Path) -> Iterator[None]:
-    """Keep the user's prints out of the result, and report their exceptions as theirs."""
+    """Keep the user's prints out of the result, and report their exceptions as theirs.
+
+    It never runs on two threads at once.
+    """
     try:
-        with redirect_stdout(sys.stderr):
+        with _ONE_AT_A_TIME, redirect_stdout(sys.stderr):
             yield
     except InputError:
         raise

@@ -12,10 +12,11 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from quant_bisect.data import Feed
+from quant_bisect.data import LABELS, Feed
 from quant_bisect.data.arrays import open_batch
 from quant_bisect.data.inputs import Input
-from quant_bisect.data.python import call_function, conform, iterate
+from quant_bisect.data.labels import Table
+from quant_bisect.data.python import Named, conform, iterate
 from quant_bisect.errors import InputError
 from quant_bisect.files import StrPath
 
@@ -37,6 +38,8 @@ class Samples:
     count: int | None = None
     files: tuple[Path, ...] = ()
     synthetic: bool = False
+    names: tuple[str, ...] = ()
+    """The stem of each sample's file or folder, if each has its own."""
 
     def __iter__(self) -> Iterator[Feed]:
         empty = True
@@ -45,6 +48,21 @@ class Samples:
             yield feed
         if empty:
             raise InputError(f"{self.source or 'The data'} holds no samples. Give {_FORMS}.")
+
+    def labelled(self, table: Table) -> "Samples":
+        """Where the samples are known by now, so is a table that does not fit them."""
+        labels = table.of(self.names, self.count)
+
+        def feeds() -> Iterator[Feed]:
+            count = 0
+            for count, feed in enumerate(self, 1):
+                if count > len(labels):
+                    raise table.miscounted("more")
+                yield {**feed, LABELS: labels[count - 1]}
+            if count < len(labels):
+                raise table.miscounted(count)
+
+        return replace(self, feeds=feeds(), files=(*self.files, table.path))
 
     def first(self, limit: int | None) -> "Samples":
         if limit is None:
@@ -70,12 +88,12 @@ def open_samples(data: Data, inputs: Sequence[Input]) -> Samples:
         return Samples(conform(iterate(data), inputs, "the data"), count=count)
 
     source = os.fspath(data)
-    function = re.fullmatch(r"(.+\.py):(\w*)", source)
-    path = Path(function[1] if function else source)
+    function = Named.parse(source)
+    path = function.path if function else Path(source)
     if not path.exists():
         raise InputError(f"The data {path} does not exist. Give {_FORMS}.")
     if function:
-        feeds = conform(call_function(path, function[2]), inputs, source)
+        feeds = conform(function.items(), inputs, source)
         return Samples(feeds, source, files=(path,))
     if path.is_dir():
         return _folder(path, inputs)
@@ -88,7 +106,8 @@ def _folder(path: Path, inputs: Sequence[Input]) -> Samples:
     if sets := _in_order(path.glob(_TEST_SETS)):
         files = [_in_order(folder.glob("input_*.pb")) for folder in sets]
         feeds = conform(([_tensor(file) for file in group] for group in files), inputs, str(path))
-        return Samples(feeds, str(path), len(sets), tuple(f for group in files for f in group))
+        every = tuple(file for group in files for file in group)
+        return Samples(feeds, str(path), len(sets), every, names=tuple(s.name for s in sets))
     arrays = [f for f in path.iterdir() if f.suffix.lower() in _ARRAYS and f.name[0] != "."]
     if not arrays:
         raise InputError(f"{path} holds no .npy or .npz file. Give {_FORMS}.")
@@ -101,11 +120,12 @@ def _arrays(files: list[Path], inputs: Sequence[Input], source: str, *, stacked:
             with open_batch(file, inputs, stacked=stacked) as batch:
                 yield from batch
 
-    count = 0
+    counts = []
     for file in files:
         with open_batch(file, inputs, stacked=stacked) as batch:
-            count += batch.count
-    return Samples(feeds(), source, count, tuple(files))
+            counts.append(batch.count)
+    names = tuple(file.stem for file in files) if set(counts) == {1} else ()
+    return Samples(feeds(), source, sum(counts), tuple(files), names=names)
 
 
 def _tensor(path: Path) -> Any:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quant_bisect.data import Feed
+from quant_bisect.data import LABELS, Feed
 
 POOL_SAMPLES = 192
 POOL_BYTES = 256 * 2**20
@@ -35,9 +35,9 @@ def split(samples: Iterable[Feed], seed: int, *, report: bool = True) -> Split:
 
 
 def fingerprint(feed: Feed) -> str:
-    """It does not depend on the names of the inputs."""
+    """It does not depend on the names of the inputs, nor on the label."""
     digest = hashlib.sha256()
-    for array in feed.values():
+    for array in (array for name, array in feed.items() if name != LABELS):
         digest.update(f"{array.dtype}{array.shape}".encode())
         digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()[:16]

@@ -22,12 +22,17 @@ def pool(tokens: Array, how: Pool, keys: Array | None) -> Array:
     return np.asarray(tokens.sum(axis=1, where=counted) / np.maximum(counted.sum(axis=1), 1))
 
 
+def cosines(vectors: Array) -> Array:
+    """Of every row with every other."""
+    units = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-30)
+    return np.asarray(units @ units.T)
+
+
 def neighbour_overlap(reference: Array, actual: Array, k: int) -> float:
     """The mean share of a vector's k nearest neighbours, by cosine, that are the same in both."""
 
     def nearest(vectors: Array) -> Array:
-        units = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-30)
-        similarity = units @ units.T
+        similarity = cosines(vectors)
         np.fill_diagonal(similarity, -np.inf)
         return np.argsort(-similarity, axis=1, kind="stable")[:, :k]
 

@@ -54,6 +54,11 @@ def paired_test(before: Array, after: Array, size: float) -> Paired:
     return Paired(ratio, min(limit, ratio) if regressed else max(limit, ratio), regressed, needed)
 
 
+def standard_error(values: Array) -> float:
+    """Of their mean."""
+    return float(values.std(ddof=1)) / math.sqrt(len(values)) if len(values) > 1 else 0.0
+
+
 def _reach(count: int) -> float:
     """The smallest effect, in standard deviations, that this many samples will show."""
     return (_t_quantile(1 - FALSE_ALARMS, count) + _t_quantile(1 - MISSES, count)) / math.sqrt(

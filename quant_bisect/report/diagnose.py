@@ -33,12 +33,14 @@ def show_diagnosis(console: Console, result: DiagnoseResult, *, advice: bool = T
         samples = "in-sample" if result.in_sample else count(result.held_out, "held-out sample")
         console.print()
         console.print(terminal.score_table(console, samples, rows))
+        terminal.show_task(console, list(proof_rows(result).items()))
     if advice and result.excluded_nodes:
         console.print("\nTo keep your own quantizer, leave these nodes out:")
         console.print(plain(exclusions(result), "dim"), soft_wrap=True)
     console.print()
     if result.before and not result.findings:
-        if result.before.loss < HEALTHY_LOSS:
+        task = result.before.task
+        if result.before.loss < HEALTHY_LOSS and not (task and task.drop_interval[0] > 0):
             console.print(Text("The model is healthy on these samples.", "bold green"))
         else:
             console.print(
@@ -71,7 +73,7 @@ def _show_finding(console: Console, number: int, finding: Finding, after: Score 
     if finding.tensors:
         show(Text.assemble(("Tensors: ", "bold"), plain(listing(finding.tensors, 6))))
     if text := proof(finding, after):
-        show(Text.assemble(("Proof: ", "bold"), text))
+        show(Text.assemble(("Proof: ", "bold"), plain(text)))
     show(Text.assemble(("Cure: ", "bold"), finding.cure))
 
 
@@ -81,6 +83,8 @@ def _span(blocks: Sequence[str]) -> str:
 
 def _change(before: Score, after: Score) -> str:
     text = f"cosine {before.cosine:.3f} to {after.cosine:.3f}"
+    if before.task and after.task:
+        return f"{text}, {after.task.name} {before.task.value:.1f} to {after.task.value:.1f}"
     if before.top1 is not None and after.top1 is not None:
         return f"{text}, top-1 {before.top1:.0%} to {after.top1:.0%}"
     return f"{text}, loss {before.loss:.3f} to {after.loss:.3f}"
@@ -129,6 +133,8 @@ def proof(finding: Finding, after: Score | None) -> str:
     if finding.damage is None:
         return ""
     text = f"alone, it causes a loss of {finding.damage:.3f}."
+    if finding.by_task:
+        text = f"alone, it costs {100 * finding.damage:.1f} points of the task metric."
     if finding.uncured and after and finding.uncured != after:
         return f"{text} Curing it: {_change(finding.uncured, after)}."
     return text

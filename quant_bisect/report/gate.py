@@ -9,6 +9,7 @@ from rich.text import Text
 
 from quant_bisect.analysis.gate.limits import Check
 from quant_bisect.commands.gate import GateResult
+from quant_bisect.metrics.objective import Distance
 from quant_bisect.report import terminal
 from quant_bisect.report.terminal import count, plain, printable
 
@@ -35,6 +36,10 @@ def cells(check: Check) -> tuple[str, ...]:
 
 
 def remarks(result: GateResult) -> Iterator[str]:
+    if result.task:
+        yield terminal.task_sentence(result.task)
+    if result.objective in (Distance.MSE, Distance.KL):
+        yield f"The mean {result.objective.upper()} is {result.loss:.4g}."
     if result.damage_starts:
         new = any(check.subject == "baseline" for check in result.failures)
         yield f"The {'new ' * new}damage starts at {result.damage_starts}."

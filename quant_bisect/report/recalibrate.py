@@ -27,6 +27,7 @@ def show_recalibration(console: Console, result: RecalibrateResult) -> None:
     console.print(plain(title, "bold"))
     console.print()
     console.print(_stages(console, result))
+    terminal.show_task(console, [(TITLES[stage.step], stage) for stage in result.stages])
     console.print()
     if result.changes:
         console.print(_changes(result))
@@ -67,7 +68,7 @@ def _range(bounds: Bounds) -> str:
 
 
 def outcome(result: RecalibrateResult) -> Text:
-    lines = []
+    lines, task = [], result.saved.task
     if result.saved.step is Step.BEFORE:
         lines.append(
             Text("No gain on the validation samples, so the old scales are kept.", "yellow")
@@ -85,5 +86,7 @@ def outcome(result: RecalibrateResult) -> Text:
         advice = (
             "Clipping can raise the cosine alone, so check your task's metric before you ship it."
         )
-        lines.append(Text.assemble((verdict, "bold red"), advice))
+        lines.append(Text.assemble((verdict, "bold red"), "" if task else advice))
+    if task and not result.in_sample:
+        lines.append(plain(terminal.task_sentence(task)))
     return Text("\n").join(lines)

@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from quant_bisect.commands.bench import Score
+from quant_bisect.metrics.task import TaskScore
 
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 
@@ -77,6 +78,34 @@ def score_table(console: Console, title: str, rows: Sequence[tuple[str, Score, T
         figures = decibels(score.sqnr_db), ratio(score.norm_ratio), percent(score.top1)
         grid.add_row(name, *cells, *figures, remark)
     return grid
+
+
+def points(value: float, interval: tuple[float, float]) -> str:
+    low, high = (round(end, 1) + 0.0 for end in interval)
+    return f"{round(value, 1) + 0.0:.1f} ({low:.1f} to {high:.1f})"
+
+
+def task_sentence(task: TaskScore) -> str:
+    return (
+        f"On {count(task.samples, 'sample')}, {task.name} is {task.value:.1f}, and "
+        f"{task.float_model:.1f} for the float model. Points lost, with their 95% interval: "
+        f"{points(task.drop, task.drop_interval)}."
+    )
+
+
+def show_task(console: Console, rows: Sequence[tuple[str, Score]]) -> None:
+    """The task metric of the float model and of each of these, if there were labels."""
+    tasks: list[tuple[str, TaskScore]] = [(name, s.task) for name, s in rows if s.task]
+    if not tasks:
+        return
+    first, gains = tasks[0][1], any(task.gain_interval for _, task in tasks)
+    grid = table("", printable(first.name), "lost (95% interval)", "regained" * gains)
+    grid.add_row("float", f"{first.float_model:.1f}")
+    for name, task in tasks:
+        gain = points(task.gain or 0.0, task.gain_interval) if task.gain_interval else ""
+        grid.add_row(name, f"{task.value:.1f}", points(task.drop, task.drop_interval), gain)
+    console.print()
+    console.print(grid)
 
 
 def show_notice(console: Console, text: str) -> None:

@@ -4,15 +4,13 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from threading import Lock
 
-import numpy as np
-
 from quant_bisect.graph.pair import Pair
 from quant_bisect.graph.recipe import UNCHANGED, Recipe
 from quant_bisect.graph.segments import cut
 from quant_bisect.metrics import Array
-from quant_bisect.metrics.objective import Objective
+from quant_bisect.metrics.objective import Judgement, Losses, Objective
 from quant_bisect.runtime.chain import Chain, Live
-from quant_bisect.runtime.reference import Case
+from quant_bisect.runtime.reference import Case, judged_outputs
 from quant_bisect.runtime.sessions import RunError, Runtime
 
 DEFAULT_MEMORY = 2**30
@@ -35,7 +33,7 @@ class Evaluator:
         literal: bool = False,
     ) -> None:
         self.runtime, self.pair, self.objective = runtime, pair, objective
-        self._outputs = [probe.twin for probe in pair.finals]
+        self._outputs = judged_outputs(pair, objective)
         ends = [probe.twin for probe in pair.probes if not probe.block.final] + self._outputs[:1]
         segments = cut(pair.twin, ends, [()] * (len(ends) - 1) + [self._outputs])
         self._base = Chain.of(runtime, pair.twin, segments, UNCHANGED, literal=literal)
@@ -51,7 +49,14 @@ class Evaluator:
         return self._run(self._base.edited(recipe), case)
 
     def losses(self, recipes: Sequence[Recipe], cases: Sequence[Case]) -> Array:
-        """A row for each recipe and a column for each case.
+        """A row for each recipe and a column for each case. A row's mean is the objective.
+
+        Of a metric over the whole set, a column is the case's share, which depends on the others.
+        """
+        return self.measure(recipes, cases).total
+
+    def measure(self, recipes: Sequence[Recipe], cases: Sequence[Case]) -> Losses:
+        """The losses with their parts.
 
         Recipes run side by side, each built in its own lane. Any left over share the lanes.
         """
@@ -59,17 +64,17 @@ class Evaluator:
         shared = {row: self._base.edited(recipes[row]) for row in range(whole, len(recipes))}
         jobs = [(row, range(len(cases))) for row in range(whole)]
         jobs += [(row, range(column, column + 1)) for row in shared for column in range(len(cases))]
-        found = np.empty((len(recipes), len(cases)))
 
-        def score(job: tuple[int, range]) -> None:
+        def judge(job: tuple[int, range]) -> list[Judgement]:
             row, columns = job
             chain = shared.get(row) or self._base.edited(recipes[row])
-            for column in columns:
-                outputs = self._run(chain, cases[column])
-                found[row, column] = self.objective.loss(cases[column].reference, outputs)
+            chosen = (cases[column] for column in columns)
+            return [self.objective.judge(case.reference, self._run(chain, case)) for case in chosen]
 
-        list(self.runtime.map(score, jobs))
-        return found
+        found: list[list[Judgement]] = [[] for _ in recipes]
+        for (row, _), judged in zip(jobs, self.runtime.map(judge, jobs), strict=True):
+            found[row] += judged
+        return self.objective.losses([case.reference for case in cases], found)
 
     def _run(self, chain: Chain, case: Case) -> list[Array]:
         start = chain.shared_with(self._base)

@@ -1,18 +1,20 @@
 """The float model's answers, and how a saved file compares with them."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
 
-from quant_bisect.data import Feed
+from quant_bisect.data import LABELS, Feed
 from quant_bisect.errors import InputError
 from quant_bisect.graph.pair import Pair
 from quant_bisect.graph.segments import cut
 from quant_bisect.metrics import Array
-from quant_bisect.metrics.objective import Objective, Reference
+from quant_bisect.metrics.objective import Objective
 from quant_bisect.metrics.similarity import Similarity
+from quant_bisect.metrics.task import Mark, MarkBook, Reference, TaskScore
 from quant_bisect.metrics.tokens import attended_keys
 from quant_bisect.progress import Progress
 from quant_bisect.runtime.chain import Chain
@@ -37,6 +39,9 @@ class Accuracy:
 
     outputs: Sequence[Similarity]
     loss: float
+    """The objective's distance."""
+    task: TaskScore | None = None
+    """None without labels that a metric can use."""
 
     @property
     def worst(self) -> Similarity:
@@ -71,10 +76,8 @@ class Answers:
         live = self._chain.run(feed)
         outputs = [check_reference(self.pair, name, live[name]) for name in self._names]
         keys = attended_keys(live[self._scores]) if self._scores else None
-        return Case(
-            self.pair.for_twin(feed),
-            Reference(outputs, keys, [live[n] for n in self.pair.discrete_outputs]),
-        )
+        discrete = [live[name] for name in self.pair.discrete_outputs]
+        return Case(self.pair.for_twin(feed), Reference(outputs, keys, discrete, feed.get(LABELS)))
 
 
 def check_reference(pair: Pair, name: str, value: Array) -> Array:
@@ -87,6 +90,12 @@ def check_reference(pair: Pair, name: str, value: Array) -> Array:
     return value
 
 
+def judged_outputs(pair: Pair, objective: Objective) -> list[str]:
+    """By the twin's names: the scored outputs and, for a task metric, then the discrete ones."""
+    discrete = pair.discrete_outputs.values() if objective.by_task else ()
+    return [*(probe.twin for probe in pair.finals), *discrete]
+
+
 def measure_files(
     runtime: Runtime,
     pair: Pair,
@@ -94,34 +103,45 @@ def measure_files(
     paths: Sequence[Path],
     cases: Iterable[Case],
     progress: Progress,
+    *,
+    before: int | None = None,
+    seed: int = 0,
 ) -> tuple[list[Accuracy], int]:
-    """Each file as it will be deployed, whole and unprobed; and the number of samples."""
+    """Each file as it will be deployed, whole and unprobed; and the number of samples.
+
+    Gains in the task metric are against the file at `before`.
+    """
     sessions = [_open_somehow(runtime, path) for path in paths]
-    places = [pair.twin.outputs.index(probe.twin) for probe in pair.finals]
+    places = [pair.twin.outputs.index(name) for name in judged_outputs(pair, objective)]
 
-    def judge(numbered: tuple[int, Case]) -> list[Accuracy]:
+    def run(session: Session, case: Case) -> list[Array]:
+        try:
+            results = session(case.feed)
+        except RunError:
+            return case.failed()
+        return [results[place] for place in places]
+
+    def judge(numbered: tuple[int, Case]) -> tuple[list[Accuracy], list[Mark]]:
         index, case = numbered
-        found = []
-        for session in sessions:
-            try:
-                results = session(case.feed)
-                outputs = [results[place] for place in places]
-            except RunError:
-                outputs = case.failed()
-            similarities = objective.similarities(case.reference, outputs, index)
-            found.append(Accuracy(similarities, objective.loss(case.reference, outputs)))
+        reference, runs = case.reference, [run(session, case) for session in sessions]
+        found = [
+            Accuracy(objective.similarities(reference, x, index), objective.loss(reference, x))
+            for x in runs
+        ]
         progress.advance()
-        return found
+        return found, objective.marks(reference, *runs)
 
-    totals = [Accuracy([Similarity()] * len(places), 0.0)] * len(paths)
-    count = 0
-    for found in runtime.map(judge, enumerate(cases)):
+    totals = [Accuracy([Similarity()] * len(pair.finals), 0.0)] * len(paths)
+    count, book = 0, MarkBook(objective.metric)
+    for found, marks in runtime.map(judge, enumerate(cases)):
         count += 1
+        book.add(marks)
         totals = [
             Accuracy([a + b for a, b in zip(t.outputs, f.outputs, strict=True)], t.loss + f.loss)
             for t, f in zip(totals, found, strict=True)
         ]
-    return [Accuracy(total.outputs, total.loss / count) for total in totals], count
+    tasks = zip_longest(totals, book.scores(seed, before))
+    return [replace(total, loss=total.loss / count, task=task) for total, task in tasks], count
 
 
 def _open_somehow(runtime: Runtime, path: Path) -> Session:

@@ -6,7 +6,7 @@ do when quantizers are removed from a model that several of them would each dest
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -27,6 +27,8 @@ class Part:
     damage: float
     misled: bool = False
     """Whether the damage was on the side where the screen did not expect it."""
+    joint: bool = False
+    """Whether its halves do harm only together, so that it stays whole."""
 
     @property
     def symptom(self) -> Cause | None:
@@ -49,7 +51,6 @@ class Bisection:
     def __init__(self, suspects: Sequence[Suspect], *, thorough: bool) -> None:
         self.parts: list[Part] = []
         self._thorough = thorough
-        self._whole: set[Part] = set()
         self._parent: Part | None = None
         self._asked = _by_family(sorted(suspects, key=lambda suspect: -suspect.error))
 
@@ -63,9 +64,8 @@ class Bisection:
         misled = parent is not None and damages[-1] > damages[0]
         parts = [Part(suspects, d, misled) for suspects, d in zip(asked, damages, strict=True)]
         if parent and parent.damage > 5 * HARMLESS and sum(damages) < parent.damage / 4:
-            self._whole.add(parent)  # Its halves do harm only together.
-        else:
-            self.parts = [part for part in self.parts if part is not parent] + parts
+            parts = [replace(parent, joint=True)]
+        self.parts = [part for part in self.parts if part is not parent] + parts
 
     def _most_promising(self) -> Part | None:
         """Unexplained damage comes first, while it is concentrated enough to hide a culprit."""
@@ -73,7 +73,7 @@ class Bisection:
 
         def promise(part: Part) -> float:
             weak = len(part.suspects) - part.strong
-            if len(part.suspects) == 1 or part.damage < HARMLESS or part in self._whole:
+            if len(part.suspects) == 1 or part.damage < HARMLESS or part.joint:
                 return 0
             if part.symptom is None:
                 return part.damage if part.damage >= max(diffuse / 3, 2 * HARMLESS) else 0

@@ -29,21 +29,25 @@ class Charge:
 
 
 def accused(parts: Sequence[Part]) -> list[Charge]:
-    """Harmful suspects, by family. One with no symptom is charged only if it was tried alone."""
+    """Harmful suspects, by family. One with no symptom is charged only if it was tried alone, or
+    in a set whose halves do harm only together."""
     families: defaultdict[object, dict[Suspect, float]] = defaultdict(dict)
     for part in parts:
-        if part.symptom or len(part.suspects) == 1:
+        if part.joint and not part.symptom:
+            families[part] = dict.fromkeys(part.suspects, part.damage / len(part.suspects))
+        elif part.symptom or len(part.suspects) == 1:
             total = sum(suspect.error for suspect in part.suspects) or 1.0
             for suspect in part.suspects:
                 share = suspect.error / total if len(part.suspects) > 1 else 1.0
                 families[suspect.family if part.symptom else suspect][suspect] = share * part.damage
     charges = []
-    for damages in families.values():
+    for family, damages in families.items():
         least = min(HARMLESS, sum(damages.values()) / len(damages) / 4)
         guilty = sorted((s for s in damages if damages[s] >= least), key=lambda s: -damages[s])
         damage = sum(damages[suspect] for suspect in guilty)
         if damage >= max(LEAST_DAMAGE, HARMLESS / 2 * len(guilty)):
-            cause = guilty[0].symptom or Cause.ACCUMULATED_ROUNDING
+            symptom = None if isinstance(family, Part) else guilty[0].symptom
+            cause = symptom or Cause.ACCUMULATED_ROUNDING
             charges.append(Charge(cause, tuple(guilty), damage))
     return charges
 

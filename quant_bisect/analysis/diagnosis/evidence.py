@@ -27,7 +27,7 @@ def explain(pair: Pair, charge: Charge) -> Fault:
         Cause.CLIPPING: lambda: _clipping(suspect, name),
         Cause.DATA_MISMATCH: lambda: _mismatch(suspect, name),
         Cause.WEIGHT_GRANULARITY: lambda: _granularity(suspect, name),
-        Cause.ACCUMULATED_ROUNDING: lambda: _coarse(suspect, name),
+        Cause.ACCUMULATED_ROUNDING: lambda: _coarse(charge, name),
     }
     evidence = writers[charge.cause]()
     numbers = {
@@ -145,7 +145,14 @@ def _granularity(suspect: Suspect, name: str) -> Evidence:
     return Evidence(text, {"largest_channel": most, "small_channel": least, "codes_left": codes})
 
 
-def _coarse(suspect: Suspect, name: str) -> Evidence:
+def _coarse(charge: Charge, name: str) -> Evidence:
+    suspect, *others = charge.suspects
+    if others:
+        text = (
+            f"These {len(charge.quantizers)} quantizers do harm only together: each half of them "
+            f"does little. The largest local error is that of {name}."
+        )
+        return Evidence(text, {"step": suspect.encoding.step, "joint": True})
     text = (
         f"The range of {name} is right, but {suspect.encoding.type_name} with a step of "
         f"{suspect.encoding.step:.3g} is too coarse for what reads it."

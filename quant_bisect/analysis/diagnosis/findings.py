@@ -54,6 +54,8 @@ class Fault:
     """Where it is, by the float model's names, if no quantizer is to blame."""
     damage: float | None = None
     """The loss that it causes alone. None if there was no data."""
+    by_task: bool = False
+    """Whether only the task metric showed it. Then `damage` is what that loses, as a share."""
 
 
 def curing(faults: Iterable[Fault], but: Fault | None = None) -> Recipe:

@@ -18,7 +18,8 @@ from quant_bisect.graph.groups import find_groups
 from quant_bisect.graph.model import Quantizer
 from quant_bisect.graph.pair import Pair
 from quant_bisect.graph.recipe import UNCHANGED, Recipe
-from quant_bisect.metrics.objective import Objective, Reference
+from quant_bisect.metrics.objective import Objective
+from quant_bisect.metrics.paired import standard_error
 from quant_bisect.progress import Progress
 from quant_bisect.runtime.evaluator import Evaluator
 from quant_bisect.runtime.reference import Case
@@ -61,7 +62,11 @@ class Report:
 
 
 class Investigation:
-    """Call `run` once. Trials use the literal graph, so that fusions cannot change between them."""
+    """Call `run` once. Trials use the literal graph, so that fusions cannot change between them.
+
+    A task metric moves in steps, and a few samples seldom show one. So the objective's distance
+    leads, and the metric is searched for whatever loss in it that leaves.
+    """
 
     def __init__(
         self,
@@ -74,7 +79,8 @@ class Investigation:
         progress: Progress,
     ) -> None:
         self._runtime, self._pair, self._seed, self._progress = runtime, pair, seed, progress
-        self._evaluator = Evaluator(runtime, pair, objective, memory, literal=True)
+        self._objective, self._memory = objective, memory
+        self._evaluator = Evaluator(runtime, pair, objective.smooth, memory, literal=True)
         self._faults = list(degenerate_faults(pair))
         self._cases: Sequence[Case] = ()
         self._budget = FEWEST_TRIALS
@@ -119,8 +125,28 @@ class Investigation:
             else:
                 notices.append(f"{fault.evidence.text} If you deploy on one, use 7-bit weights.")
         self._faults = self._faults or self._ruined_channels()
-        faults = sorted(self._faults, key=lambda fault: -(fault.damage or 0))
+        if self._objective.by_task:
+            self._search_by_task(cases)
+        faults = sorted(self._faults, key=lambda fault: (not fault.by_task, -(fault.damage or 0)))
         return Report(faults, self._suspects, self._trials, self._runs, notices)
+
+    def _search_by_task(self, cases: Sequence[Case]) -> None:
+        """If the metric still loses more than its noise, with all that was found switched off."""
+        runtime, pair, known = self._runtime, self._pair, list(self._faults)
+        if any(fault.cause is Cause.GRAPH_MISMATCH for fault in known):
+            return
+        self._progress.stage(f"Measuring {self._objective.name}")
+        lost = Evaluator(runtime, pair, self._objective, 0).losses([curing(known)], cases)[0]
+        if lost.mean() < max(NEGLIGIBLE_LOSS, 2 * standard_error(lost)):
+            return
+        self._evaluator = Evaluator(runtime, pair, self._objective, self._memory, literal=True)
+        self._cases, self._all_off_loss = cases, None
+        found = self._search(float(lost.mean()))
+        causes = {fault.cause for fault in known}
+        new = [
+            f for f in self._faults[len(known) :] + found if f.quantizers or f.cause not in causes
+        ]
+        self._faults = known + [replace(fault, by_task=True) for fault in new]
 
     def _search(self, shipped: float) -> list[Fault]:
         """The faults of quantizers. A mismatch that turns up on the way is recorded at once."""
@@ -131,7 +157,8 @@ class Investigation:
             self._faults.append(
                 mismatch.fusion_mismatch(self._runtime, pair, recipe, self._cases[0], gap)
             )
-        suspects, parts = list(self._suspects), []
+        activations = [s for s in self._suspects if recipe.encoding(s.witness)]
+        suspects, parts = list(activations), []
         if by_weights >= NEGLIGIBLE_LOSS:
             self._compare_graphs(max(NEGLIGIBLE_LOSS, by_weights / 4))
             weights = list(
@@ -142,7 +169,7 @@ class Investigation:
             suspects += weights
             parts += self._bisect("the weights", weights, self._only_on(self._all_off))
         parts += self._bisect(
-            "the activations", self._suspects, self._only_on(_without(unrounded, accused(parts)))
+            "the activations", activations, self._only_on(_without(unrounded, accused(parts)))
         )
 
         charges, floor = accused(parts), self._all_off_loss or 0.0
@@ -205,8 +232,9 @@ class Investigation:
         self._evaluator.rebase(none_on)
 
         def rebased(case: Case) -> Case:
+            found, scored = self._evaluator.outputs(none_on, case), len(case.reference.outputs)
             return Case(
-                case.feed, Reference(self._evaluator.outputs(none_on, case), case.reference.keys)
+                case.feed, replace(case.reference, outputs=found[:scored], discrete=found[scored:])
             )
 
         def switched_on(quantizers: Sequence[Quantizer]) -> Recipe:
@@ -229,10 +257,15 @@ class Investigation:
         depths = {flow.depth.get(pair.twin.source(probe.twin)) for probe in pair.finals}
         last = (name for layer, name in flow.weights.items() if flow.depth[layer.output] in depths)
         weights = [pair.twin.behind[name] for name in last if name in pair.twin.behind]
-        return [
-            explain(pair, Charge(suspect.symptom, (suspect,), suspect.error))
+        ruined = [
+            suspect
             for suspect in weight_suspects(pair, weights, self._seed)
             if suspect.symptom is Cause.WEIGHT_GRANULARITY and suspect.error > RUINED_CHANNELS
+        ]
+        damages = self._only_on(self._all_off)([s.quantizers for s in ruined]) if ruined else []
+        return [
+            explain(pair, Charge(Cause.WEIGHT_GRANULARITY, (suspect,), damage))
+            for suspect, damage in zip(ruined, damages, strict=True)
         ]
 
     def _weigh_degenerate(self) -> None:

@@ -82,7 +82,8 @@ def regressions(old: Baseline, new: Baseline, size: float) -> tuple[list[Check],
     if new.scored != old.scored:
         raise InputError(
             f"The baseline scored {old.scored}, and this run {new.scored}. "
-            "Give the same --task, --pool and --outputs, or make a new one with --save-baseline."
+            "Give the same --task, --pool, --outputs and --objective, or make a new one with "
+            "--save-baseline."
         )
     shared = sorted(old.losses.keys() & new.losses.keys())
     before, after = (np.array([side.losses[key] for key in shared]) for side in (old, new))

@@ -62,7 +62,7 @@ class Limits:
         known = [f.name for f in fields(OutputLimits)]
         default = replace(OutputLimits(), **_numbers(own, known, "gate"))
         outputs = {
-            name: replace(default, **_numbers(values, known, f"gate.outputs.{name}"))
+            name: replace(default, **_of_output(values, known, f"gate.outputs.{name}"))
             for name, values in _table(table.get("outputs", {}), "gate.outputs").items()
         }
         blocks = {
@@ -71,6 +71,16 @@ class Limits:
             for limit in _numbers(values, ["min_cosine"], f"gate.blocks.{selector}").values()
         }
         return cls(default, outputs, blocks)
+
+
+def _of_output(table: Any, known: list[str], where: str) -> dict[str, float]:
+    numbers = _numbers(table, known, where)
+    if "max_drop" in numbers:
+        raise InputError(
+            f"[{where}] cannot have max-drop, since the task metric is of the whole model. "
+            "Put it under [gate]."
+        )
+    return numbers
 
 
 def _table(value: Any, where: str) -> Mapping[str, Any]:

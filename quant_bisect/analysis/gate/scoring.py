@@ -1,8 +1,7 @@
 """Run both files on every sample, and reduce the outputs to checks."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -14,14 +13,14 @@ from quant_bisect.errors import InputError
 from quant_bisect.graph.pair import Pair
 from quant_bisect.graph.provenance import fitted_on
 from quant_bisect.metrics import Array
+from quant_bisect.metrics.classes import IncidentalTopOne, TopOne
+from quant_bisect.metrics.custom import Custom
 from quant_bisect.metrics.embedding import Pool
-from quant_bisect.metrics.tokens import as_tokens
+from quant_bisect.metrics.objective import Distance, Objective
+from quant_bisect.metrics.task import MarkBook, TaskMetric, TaskScore
 from quant_bisect.progress import Progress
 from quant_bisect.runtime.reference import Answers, Case
 from quant_bisect.runtime.sessions import RunError, Runtime
-
-Metric = Callable[[Mapping[str, Array], Any], float]
-"""One sample's outputs and label to a score from 0 to 1, higher being better."""
 
 TRACED = 4
 """How many samples are kept for a trace."""
@@ -40,11 +39,13 @@ class _Run:
 class Scoring:
     """One pass. The twin runs as shipped: the whole file, unprobed, at default settings."""
 
-    def __init__(self, pair: Pair, task: Task, pooling: Pool, metric: Metric | None) -> None:
-        self._pair, self._metric = pair, metric
+    def __init__(self, pair: Pair, task: Task, pooling: Pool, objective: Objective) -> None:
+        self._pair, self.objective = pair, objective
         self.tallies = [Tally(p.tensor, p.layout, task, pooling) for p in pair.finals]
         self._discrete = {name: [0, 0] for name in pair.discrete_outputs}
-        self._scores: list[tuple[float, float]] = []
+        self._book = MarkBook(objective.metric)
+        self.task: TaskScore | None = None
+        self.distances: list[float] = []
         self.read: list[str] = []
         """The fingerprint of every sample, whether or not it was left out."""
         self.judged: list[int] = []
@@ -54,7 +55,12 @@ class Scoring:
         self._asked: dict[str, Feed] = {}
 
     def run(
-        self, runtime: Runtime, feeds: Iterable[Feed], keep: Collection[str], progress: Progress
+        self,
+        runtime: Runtime,
+        feeds: Iterable[Feed],
+        keep: Collection[str],
+        seed: int,
+        progress: Progress,
     ) -> None:
         """Samples that the twin was fitted on are left out. Those in `keep` can be traced."""
         pair, seen = self._pair, fitted_on(self._pair.twin.proto)
@@ -95,6 +101,9 @@ class Scoring:
             raise InputError(
                 "The outputs are empty on every sample, so nothing was compared. Give other data."
             )
+        self.task = next(iter(self._book.scores(seed)), None)
+        if self.objective.by_task and not self.task:
+            raise self.objective.undefined(f"these {len(self.judged)} samples")
 
     def checks(self, limits: Limits) -> Iterator[Check]:
         for tally in self.tallies:
@@ -102,23 +111,14 @@ class Scoring:
         for name, (changed, total) in self._discrete.items():
             if total:
                 yield agreement("equal values", name, changed, total, limits.of(name).min_top1)
-        if self._scores:
-            before, after = 100 * np.mean(self._scores, axis=0)
-            name = "drop in the metric" if self._metric else "drop in accuracy"
-            limit, detail = limits.default.max_drop, f"{before:.1f} to {after:.1f}"
-            check = Check.up_to(name, "model", float(before - after), limit, detail)
-            one_sample = limit >= OutputLimits.max_drop and check.value <= 100.001 / max(
-                len(self._scores), 10
-            )
-            yield replace(check, passed=True) if one_sample and not self._metric else check
-
-    @property
-    def scored_task(self) -> bool:
-        return bool(self._scores)
+        if self.task and self.objective.metric:
+            yield _drop(self.objective.metric, self.task, limits.default.max_drop)
 
     def losses(self) -> dict[str, float]:
         """By fingerprint, each sample's mean loss over the outputs."""
-        means = np.mean([tally.losses() for tally in self.tallies], axis=0)
+        means = self.distances
+        if self.objective.distance is Distance.COSINE:
+            means = np.mean([tally.losses() for tally in self.tallies], axis=0).tolist()
         return {
             self.read[sample]: float(loss) for sample, loss in zip(self.judged, means, strict=True)
         }
@@ -140,30 +140,25 @@ class Scoring:
             actual = run.outputs[name]
             same = int((actual == expected).sum()) if actual.shape == expected.shape else 0
             counts[:] = counts[0] + expected.size - same, counts[1] + expected.size
-        label = run.feed.get(LABELS)
-        self.labelled |= label is not None
-        exact = dict(zip(run.outputs, [*reference.outputs, *reference.discrete], strict=True))
-        scores = [self._score(outputs, label) for outputs in (exact, run.outputs)]
-        if scores[0] is not None:
-            self._scores.append((scores[0], scores[1] or 0.0))
-
-    def _score(self, outputs: Mapping[str, Array], label: Array | None) -> float | None:
-        """The user's metric, or else accuracy, if there is a class label for each row of logits."""
-        if self._metric:
-            return self._metric(
-                outputs, label.item() if label is not None and label.size == 1 else label
-            )
-        for tally in self.tallies:
-            if tally.layout.logits and label is not None and label.dtype.kind in "iu":
-                chosen = as_tokens(outputs[tally.name], tally.layout.axis).argmax(axis=-1).ravel()
-                if chosen.size == label.size and (known := label.ravel() >= 0).any():
-                    return float(np.mean((chosen == label.ravel())[known]))
-        return None
+        self.labelled |= LABELS in run.feed
+        outputs = [run.outputs[name] for name in (*(t.name for t in self.tallies), *self._discrete)]
+        self.distances.append(self.objective.loss(reference, outputs))
+        self._book.add(self.objective.marks(reference, outputs))
 
     def _keep(self, run: _Run, asked: Collection[str]) -> None:
         if run.fingerprint in asked:
             self._asked[run.fingerprint] = run.feed
         self._lowest = dict(sorted({**self._lowest, run.fingerprint: run.feed}.items())[:TRACED])
-        outputs = [run.outputs[tally.name] for tally in self.tallies]
-        loss = self._pair.objective.loss(run.case.reference, outputs)
-        self._worst = sorted([*self._worst, (loss, run.sample, run.feed)], reverse=True)[:TRACED]
+        latest = self.distances[-1], run.sample, run.feed
+        self._worst = sorted([*self._worst, latest], reverse=True)[:TRACED]
+
+
+def _drop(metric: TaskMetric, score: TaskScore, limit: float) -> Check:
+    """The default limit is not held against the one wrong class in a small set."""
+    way = "drop" if metric.higher_is_better else "rise"
+    name = f"{way} in {'the metric' if isinstance(metric, Custom) else metric.name}"
+    detail = f"{score.float_model:.1f} to {score.value:.1f}"
+    check = Check.up_to(name, "model", round(score.drop, 9), limit, detail)
+    chance = limit >= OutputLimits.max_drop and score.drop <= 100.001 / max(score.samples, 10)
+    counts_classes = isinstance(metric, TopOne | IncidentalTopOne)
+    return replace(check, passed=True) if chance and counts_classes else check

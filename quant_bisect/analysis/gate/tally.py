@@ -25,13 +25,15 @@ class Task(StrEnum):
     FEATURES = "features"
     EMBEDDING = "embedding"
 
+    def reading(self, layout: Layout) -> Layout:
+        return layout if self is Task.AUTO else replace(layout, logits=self is Task.LOGITS)
+
 
 class Tally:
     """Keeps sums, and three numbers for each sample."""
 
     def __init__(self, name: str, layout: Layout, task: Task, pooling: Pool) -> None:
-        logits = layout.logits if task is Task.AUTO else task is Task.LOGITS
-        self.name, self.layout = name, replace(layout, logits=logits)
+        self.name, self.layout = name, task.reading(layout)
         self._pooling = pooling if task is Task.EMBEDDING else None
         self._whole = Similarity()
         self._slices: dict[Slice, Similarity] | None = None

@@ -1,0 +1,191 @@
+"""Labels from a CSV or TSV file, matched to samples by name or by order."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import dropwhile
+from pathlib import Path, PureWindowsPath
+
+import numpy as np
+
+from quant_bisect.data.text import read_text
+from quant_bisect.errors import InputError, listing
+from quant_bisect.metrics import Array
+
+_TITLES = (
+    ("label", "labels"),
+    ("class", "target", "speaker", "transcript", "transcription"),
+    ("text", "sentence"),
+)
+"""What a column of labels may be called. Of several, the one from the earliest group is taken."""
+_NUMBER = r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?"
+
+Column = Sequence[str]
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    labels: Sequence[Array]
+    others: Sequence[Column]
+    """The columns that may name the samples."""
+
+    @classmethod
+    def read(cls, path: Path) -> Table:
+        rows = _rows(path)
+        place, headed = _label_column(rows, path)
+        columns = list(zip(*rows[headed:], strict=True))
+        if not columns:
+            raise InputError(f"{path} holds only a header. Give a row for each sample.")
+        return cls(path, _typed(columns.pop(place)), columns)
+
+    def by_name(self, names: Sequence[str]) -> list[Array] | None:
+        """The labels of these files' stems, or None if the table names none of them."""
+        indexes = [_index(column) for column in self.others]
+        index = max(indexes, key=lambda i: sum(_key(name) in i for name in names), default={})
+        missing = [name for name in names if _key(name) not in index]
+        if len(missing) == len(names):
+            return None
+        if missing:
+            raise InputError(
+                f"{self.path} has no row for {listing(missing, 4)}. "
+                "Add the rows, or remove those samples."
+            )
+        return [self._only(name, index[_key(name)]) for name in names]
+
+    def of(self, names: Sequence[str], count: int | None) -> Sequence[Array]:
+        """A label for each sample in turn. `names` is empty unless each sample has its own file."""
+        if (named := self.by_name(names)) is not None:
+            return named
+        if names and (strangers := next(filter(_looks_like_names, self.others), None)):
+            raise InputError(
+                f"{self.path} names {listing(strangers, 2)}, and the samples are "
+                f"{listing(names, 2)}. Use the samples' names, or remove them to go by order."
+            )
+        if count in (None, len(self.labels)):
+            return self.labels
+        numbered = (re.fullmatch(rf"{re.escape(self.path.stem)}[-_]([0-9]+)", n) for n in names)
+        rows = [int(number[1]) for number in numbered if number]
+        if rows and len(rows) == count and max(rows) < len(self.labels):
+            return [self.labels[row] for row in rows]
+        raise self.miscounted(count)
+
+    def miscounted(self, samples: object) -> InputError:
+        return InputError(
+            f"{self.path} has {len(self.labels)} labels for {samples} samples, and names none of "
+            "them. Give a row for each sample in order, under the header `label` or none; or put "
+            "the samples' file names in a first column."
+        )
+
+    def _only(self, name: str, rows: Sequence[int]) -> Array:
+        if len(found := dict.fromkeys(self.labels[row].item() for row in rows)) > 1:
+            raise InputError(
+                f"{self.path} gives {name} several labels: {listing(found, 3)}. Keep one row for "
+                "it, with spaces between its classes if it has several."
+            )
+        return self.labels[rows[0]]
+
+
+def _rows(path: Path) -> list[list[str]]:
+    """Of equal length, without the empty rows and columns, or a title above the table."""
+    rows = _cells(read_text(path, "labels"), path)
+    if not rows:
+        raise InputError(f"{path} holds no labels. Give a row for each sample.")
+    if _is_table(rows):
+        rows = list(dropwhile(lambda row: _filled(row) < 2, rows))
+    used = sorted({place for row in rows for place, cell in enumerate(row) if cell})
+    if spilt := [row for row in rows if any(row[len(rows[0]) :])]:
+        raise InputError(
+            f"{path}: the row of {spilt[0][0][:40]!r} has more cells than the first. "
+            "Put quotes round text that holds the separator."
+        )
+    return [[row[place] if place < len(row) else "" for place in used] for row in rows]
+
+
+def _cells(text: str, path: Path) -> list[list[str]]:
+    """Excel puts semicolons in a CSV file wherever the comma is the decimal mark."""
+    separators = "\t;," if path.suffix.lower() == ".csv" else "\t"
+    tables = (_split(text, separator, path) for separator in separators[:-1])
+    return next(filter(_is_table, tables), None) or _split(text, separators[-1], path)
+
+
+def _split(text: str, separator: str, path: Path) -> list[list[str]]:
+    """Between tabs, quotes are text unless they enclose the cell, as a spreadsheet's do."""
+    tabs = separator == "\t"
+    lines = csv.reader(
+        io.StringIO(text),
+        delimiter=separator,
+        quoting=csv.QUOTE_NONE if tabs else csv.QUOTE_MINIMAL,
+        skipinitialspace=True,
+    )
+    try:
+        rows = [[(_unquoted(cell) if tabs else cell).strip() for cell in row] for row in lines]
+    except csv.Error as error:
+        raise InputError(
+            f"{path}, line {lines.line_num}: {error}. Look for a quote that is not closed."
+        ) from error
+    return [row for row in rows if any(row)]
+
+
+def _unquoted(cell: str) -> str:
+    return cell[1:-1].replace('""', '"') if re.fullmatch(r'"([^"]|"")*"', cell) else cell
+
+
+def _filled(row: Sequence[str]) -> int:
+    return sum(map(bool, row))
+
+
+def _is_table(rows: Sequence[Sequence[str]]) -> bool:
+    """Whether every row has several cells, but for a title."""
+    body = list(dropwhile(lambda row: _filled(row) < 2, rows))
+    return 2 * len(body) >= len(rows) > 0 and all(len(row) > 1 for row in body)
+
+
+def _label_column(rows: Sequence[Sequence[str]], path: Path) -> tuple[int, bool]:
+    """Its place, and whether the first row is a header."""
+    first = [cell.lower() for cell in rows[0]]
+    groups = ([place for place, cell in enumerate(first) if cell in group] for group in _TITLES)
+    titled = next(filter(None, groups), [])
+    numeric = [bool(re.fullmatch(_NUMBER, row[-1])) for row in rows]
+    over_numbers = len(rows) > 1 and all(numeric[1:]) and bool(first[-1]) and not numeric[0]
+    if len(titled) == 1 and not (over_numbers and first[titled[0]] in _TITLES[-1]):
+        return titled[0], True
+    if len(first) > 2 or len(titled) > 1:
+        raise InputError(
+            f"{path} has {len(first)} columns, and which holds the labels is not clear. "
+            "Give it a header in which that one is called `label`."
+        )
+    return len(first) - 1, over_numbers
+
+
+def _typed(cells: Column) -> list[Array]:
+    """Whole numbers or numbers if they all are, and else text."""
+    if not all(re.fullmatch(_NUMBER, cell) for cell in cells):
+        return [np.array([cell]) for cell in cells]
+    numbers = np.array(cells, dtype=float)[:, None]
+    return list(numbers if (numbers % 1).any() else numbers.astype(np.int64))
+
+
+def _key(name: str) -> str:
+    """A spreadsheet drops the zeros before a number."""
+    return name.lstrip("0") or "0" if name.isdigit() else name
+
+
+def _index(column: Column) -> dict[str, list[int]]:
+    """The rows of each file name, with its suffix and without."""
+    index: dict[str, list[int]] = {}
+    for row, cell in enumerate(column):
+        file = PureWindowsPath(cell)
+        for name in {file.name, file.stem}:
+            index.setdefault(_key(name), []).append(row)
+    return index
+
+
+def _looks_like_names(column: Column) -> bool:
+    """As against sentences, or the numbers of the rows."""
+    words = all(len(cell.split()) == 1 and not cell.isdigit() for cell in column)
+    return words and len(set(column)) == len(column)
