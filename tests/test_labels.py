@@ -47,9 +47,10 @@ def test_every_form_gives_the_same_labels(text):
 
 
 def test_text_keeps_its_commas_and_quotes():
-    text = 'a\t"No, she said\nb\t"say ""hi"", then"\nc\t\n'
     data = folder("a", "b", "c")
-    assert labels(text, data, "t.tsv") == ['"No, she said', 'say "hi", then', ""]
+    raw, saved = 'a\t"No, sir\nb\t"Yes" he said\nc\t\n', 'a\t"""No, sir"\nb\t"two\nlines"\nc\t\n'
+    assert labels(raw, data, "t.tsv") == ['"No, sir', '"Yes" he said', ""]
+    assert labels(saved, data, "t.tsv") == ['"No, sir', "two\nlines", ""]
     assert labels("yes, sir\nno, sir\nwell, sir", data, "t.txt")[0] == "yes, sir"
 
 
@@ -71,6 +72,8 @@ def test_samples_that_are_numbered_after_the_table_take_those_rows():
         ("a,1\nb,2\nc,3\nc,4", "c several labels"),
         ("a,1,2\nb,1,2\nc,1,2", "called `label`"),
         ("a,yes\nb,no, sir\nc,yes", "Put quotes"),
+        ("so good,a\nso bad,b\nso so,c", "names where labels should be"),
+        ("a 1\nb 2\nc 3", "names where labels should be"),
         ("", "no labels"),
         ("label", "only a header"),
         ("a,1".encode("utf-16"), "UTF-8"),

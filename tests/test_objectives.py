@@ -229,6 +229,18 @@ def test_a_fault_that_only_the_task_shows_is_found(quantized):
     assert result.after.task.drop < 5 < result.before.task.drop
 
 
+def test_a_model_that_loses_the_task_is_not_healthy(quantized):
+    files = quantized(small.transformer(), samples=16)
+    data = [(feed["x"], oracle.run(files.model, feed)["y"]) for feed in files.feeds]
+
+    def exact(outputs, label):
+        return np.allclose(outputs["y"], label, atol=1e-4)
+
+    assert recalibrate(files.model, data=data, evaluations=0).healthy
+    result = recalibrate(files.model, data=data, objective=exact, evaluations=0)
+    assert result.shortfalls == ("100.0 points of exact lost",)
+
+
 def test_a_function_with_weights_and_a_direction(task, cli):
     files, labels, _ = task("accuracy")
     Path("m.py").write_text(

@@ -184,11 +184,13 @@ def recalibrate(
         )
         for p in esc.proposals
     )
-    wanting = shortfalls(accuracies[best].outputs)
+    task = accuracies[best].task
+    wanting = [f"{task.drop:.1f} points of {task.name} lost"] if task and task.harmed else []
+    wanting += shortfalls(accuracies[best].outputs)
     healthy = not wanting
     notices = [WEIGHTS_UNSEEN.format(reference.path)] if twin is reference else []
     notices += [warning] if warning and wanting else []
-    notices += criterion.notices(accuracies[best].task)
+    notices += criterion.notices(task)
     result = RecalibrateResult(
         subject=subject,
         output=path,

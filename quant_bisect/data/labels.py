@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import dropwhile
 from pathlib import Path, PureWindowsPath
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +23,7 @@ _TITLES = (
     ("text", "sentence"),
 )
 """What a column of labels may be called. Of several, the one from the earliest group is taken."""
-_NUMBER = r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?"
+_NUMBER = r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?(E[-+]0[0-9])?"
 
 Column = Sequence[str]
 
@@ -41,7 +42,7 @@ class Table:
         columns = list(zip(*rows[headed:], strict=True))
         if not columns:
             raise InputError(f"{path} holds only a header. Give a row for each sample.")
-        return cls(path, _typed(columns.pop(place)), columns)
+        return cls(path, [_typed(cell) for cell in columns.pop(place)], columns)
 
     def by_name(self, names: Sequence[str]) -> list[Array] | None:
         """The labels of these files' stems, or None if the table names none of them."""
@@ -61,11 +62,8 @@ class Table:
         """A label for each sample in turn. `names` is empty unless each sample has its own file."""
         if (named := self.by_name(names)) is not None:
             return named
-        if names and (strangers := next(filter(_looks_like_names, self.others), None)):
-            raise InputError(
-                f"{self.path} names {listing(strangers, 2)}, and the samples are "
-                f"{listing(names, 2)}. Use the samples' names, or remove them to go by order."
-            )
+        if names:
+            self._refuse_misplaced(names)
         if count in (None, len(self.labels)):
             return self.labels
         numbered = (re.fullmatch(rf"{re.escape(self.path.stem)}[-_]([0-9]+)", n) for n in names)
@@ -81,6 +79,21 @@ class Table:
             "the samples' file names in a first column."
         )
 
+    def _refuse_misplaced(self, names: Sequence[str]) -> None:
+        """A table that was meant to go by name must not go by order."""
+        if strangers := next(filter(_looks_like_names, self.others), None):
+            raise InputError(
+                f"{self.path} names {listing(strangers, 2)}, and the samples are "
+                f"{listing(names, 2)}. Use the samples' names, or remove them to go by order."
+            )
+        texts = (label.item() for label in self.labels if label.dtype.kind == "U")
+        leading = _index([re.split("[,; ]", text)[0] for text in texts])
+        if all(_key(name) in leading for name in names):
+            raise InputError(
+                f"{self.path} has the samples' names where labels should be. Put the name first "
+                "and the label second, with a tab between them or, in a .csv file, a comma."
+            )
+
     def _only(self, name: str, rows: Sequence[int]) -> Array:
         if len(found := dict.fromkeys(self.labels[row].item() for row in rows)) > 1:
             raise InputError(
@@ -92,7 +105,10 @@ class Table:
 
 def _rows(path: Path) -> list[list[str]]:
     """Of equal length, without the empty rows and columns, or a title above the table."""
-    rows = _cells(read_text(path, "labels"), path)
+    try:
+        rows = _cells(read_text(path, "labels"), path)
+    except csv.Error as error:
+        raise InputError(f"{path} is not a table ({error}). Give a CSV or TSV file.") from error
     if not rows:
         raise InputError(f"{path} holds no labels. Give a row for each sample.")
     if _is_table(rows):
@@ -109,30 +125,21 @@ def _rows(path: Path) -> list[list[str]]:
 def _cells(text: str, path: Path) -> list[list[str]]:
     """Excel puts semicolons in a CSV file wherever the comma is the decimal mark."""
     separators = "\t;," if path.suffix.lower() == ".csv" else "\t"
-    tables = (_split(text, separator, path) for separator in separators[:-1])
-    return next(filter(_is_table, tables), None) or _split(text, separators[-1], path)
+    tables = (_split(text, separator) for separator in separators[:-1])
+    return next(filter(_is_table, tables), None) or _split(text, separators[-1])
 
 
-def _split(text: str, separator: str, path: Path) -> list[list[str]]:
-    """Between tabs, quotes are text unless they enclose the cell, as a spreadsheet's do."""
-    tabs = separator == "\t"
-    lines = csv.reader(
-        io.StringIO(text),
-        delimiter=separator,
-        quoting=csv.QUOTE_NONE if tabs else csv.QUOTE_MINIMAL,
-        skipinitialspace=True,
-    )
+def _split(text: str, separator: str) -> list[list[str]]:
+    """A spreadsheet encloses cells in quotes. Where they do not pair up, they are text."""
+
+    def cells(**dialect: Any) -> list[list[str]]:
+        rows = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, **dialect)
+        return [[cell.strip() for cell in row] for row in rows if "".join(row).strip()]
+
     try:
-        rows = [[(_unquoted(cell) if tabs else cell).strip() for cell in row] for row in lines]
-    except csv.Error as error:
-        raise InputError(
-            f"{path}, line {lines.line_num}: {error}. Look for a quote that is not closed."
-        ) from error
-    return [row for row in rows if any(row)]
-
-
-def _unquoted(cell: str) -> str:
-    return cell[1:-1].replace('""', '"') if re.fullmatch(r'"([^"]|"")*"', cell) else cell
+        return cells(strict=True)
+    except csv.Error:
+        return cells(quoting=csv.QUOTE_NONE)
 
 
 def _filled(row: Sequence[str]) -> int:
@@ -151,7 +158,8 @@ def _label_column(rows: Sequence[Sequence[str]], path: Path) -> tuple[int, bool]
     groups = ([place for place, cell in enumerate(first) if cell in group] for group in _TITLES)
     titled = next(filter(None, groups), [])
     numeric = [bool(re.fullmatch(_NUMBER, row[-1])) for row in rows]
-    over_numbers = len(rows) > 1 and all(numeric[1:]) and bool(first[-1]) and not numeric[0]
+    worded = bool(first[-1]) and not numeric[0] and not re.search(r"[0-9.]", first[0])
+    over_numbers = worded and len(rows) > 1 and all(numeric[1:])
     if len(titled) == 1 and not (over_numbers and first[titled[0]] in _TITLES[-1]):
         return titled[0], True
     if len(first) > 2 or len(titled) > 1:
@@ -162,12 +170,11 @@ def _label_column(rows: Sequence[Sequence[str]], path: Path) -> tuple[int, bool]
     return len(first) - 1, over_numbers
 
 
-def _typed(cells: Column) -> list[Array]:
-    """Whole numbers or numbers if they all are, and else text."""
-    if not all(re.fullmatch(_NUMBER, cell) for cell in cells):
-        return [np.array([cell]) for cell in cells]
-    numbers = np.array(cells, dtype=float)[:, None]
-    return list(numbers if (numbers % 1).any() else numbers.astype(np.int64))
+def _typed(cell: str) -> Array:
+    if not re.fullmatch(_NUMBER, cell):
+        return np.array([cell])
+    number = float(cell)
+    return np.array([int(number) if number.is_integer() and abs(number) < 2**53 else number])
 
 
 def _key(name: str) -> str:

@@ -14,6 +14,8 @@ import numpy as np
 from quant_bisect.metrics import Array
 from quant_bisect.metrics.tokens import as_tokens
 
+TOLERATED_DROP = 3.0
+
 Mark = tuple[Any, Any]
 """All that is kept of a sample: what the model earned, and what that is held against."""
 SetError = Callable[[Array], float]
@@ -122,6 +124,11 @@ class TaskScore:
     gain: float | None = None
     """Points won against the twin as it was, if this is an edit of it."""
     gain_interval: tuple[float, float] | None = None
+
+    @property
+    def harmed(self) -> bool:
+        """Whether it lost more than is usually tolerated, and more than chance explains."""
+        return self.drop > TOLERATED_DROP and self.drop_interval[0] > 0
 
 
 class MarkBook:

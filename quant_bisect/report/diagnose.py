@@ -40,7 +40,7 @@ def show_diagnosis(console: Console, result: DiagnoseResult, *, advice: bool = T
     console.print()
     if result.before and not result.findings:
         task = result.before.task
-        if result.before.loss < HEALTHY_LOSS and not (task and task.drop_interval[0] > 0):
+        if result.before.loss < HEALTHY_LOSS and not (task and task.harmed):
             console.print(Text("The model is healthy on these samples.", "bold green"))
         else:
             console.print(

@@ -36,8 +36,12 @@ def cells(check: Check) -> tuple[str, ...]:
 
 
 def remarks(result: GateResult) -> Iterator[str]:
-    if result.task:
-        yield terminal.task_sentence(result.task)
+    if task := result.task:
+        yield (
+            f"On {count(task.samples, 'sample')}, {task.name} is {task.value:.1f}, and "
+            f"{task.float_model:.1f} for the float model. Points lost, with their 95% interval: "
+            f"{terminal.points(task.drop, task.drop_interval)}."
+        )
     if result.objective in (Distance.MSE, Distance.KL):
         yield f"The mean {result.objective.upper()} is {result.loss:.4g}."
     if result.damage_starts:

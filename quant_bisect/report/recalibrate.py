@@ -9,7 +9,7 @@ from quant_bisect.commands.recalibrate import RecalibrateResult, Stage
 from quant_bisect.errors import listing
 from quant_bisect.graph.encoding import Bounds
 from quant_bisect.report import terminal
-from quant_bisect.report.terminal import count, plain
+from quant_bisect.report.terminal import count, plain, printable
 
 TITLES = {
     Step.BEFORE: "before",
@@ -82,11 +82,9 @@ def outcome(result: RecalibrateResult) -> Text:
         lines.append(Text(f"The model is healthy{few}.", "bold green"))
     else:
         state = "degraded" if result.saved.loss < _BROKEN_LOSS else "broken"
-        verdict = f"The model is still {state}: {listing(result.shortfalls, 4)}. "
+        verdict = f"The model is still {state}: {printable(listing(result.shortfalls, 4))}. "
         advice = (
             "Clipping can raise the cosine alone, so check your task's metric before you ship it."
         )
         lines.append(Text.assemble((verdict, "bold red"), "" if task else advice))
-    if task and not result.in_sample:
-        lines.append(plain(terminal.task_sentence(task)))
     return Text("\n").join(lines)

@@ -85,14 +85,6 @@ def points(value: float, interval: tuple[float, float]) -> str:
     return f"{round(value, 1) + 0.0:.1f} ({low:.1f} to {high:.1f})"
 
 
-def task_sentence(task: TaskScore) -> str:
-    return (
-        f"On {count(task.samples, 'sample')}, {task.name} is {task.value:.1f}, and "
-        f"{task.float_model:.1f} for the float model. Points lost, with their 95% interval: "
-        f"{points(task.drop, task.drop_interval)}."
-    )
-
-
 def show_task(console: Console, rows: Sequence[tuple[str, Score]]) -> None:
     """The task metric of the float model and of each of these, if there were labels."""
     tasks: list[tuple[str, TaskScore]] = [(name, s.task) for name, s in rows if s.task]

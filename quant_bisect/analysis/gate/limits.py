@@ -9,6 +9,7 @@ from typing import Any
 
 from quant_bisect.analysis.verdict import HEALTHY_CENTRED_COSINE, HEALTHY_COSINE
 from quant_bisect.errors import InputError, suggestion
+from quant_bisect.metrics.task import TOLERATED_DROP
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class OutputLimits:
     min_top1: float = 0.85
     min_centred_cosine: float = HEALTHY_CENTRED_COSINE
     min_neighbours: float = 0.7
-    max_drop: float = 3.0
+    max_drop: float = TOLERATED_DROP
 
 
 @dataclass(frozen=True)
