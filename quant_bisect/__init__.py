@@ -13,7 +13,7 @@ from quant_bisect.progress import Progress
 if TYPE_CHECKING:
     from quant_bisect.analysis.diagnosis.findings import Cause
     from quant_bisect.analysis.verdict import Verdict
-    from quant_bisect.commands.build import BuildResult, build
+    from quant_bisect.commands.build import BuildCheck, BuildResult, build, check_build
     from quant_bisect.commands.demo import DemoResult, demo
     from quant_bisect.commands.diagnose import DiagnoseResult, diagnose
     from quant_bisect.commands.gate import GateResult, gate
@@ -25,7 +25,7 @@ else:
     _HOMES = {
         "analysis.diagnosis.findings": ("Cause",),
         "analysis.verdict": ("Verdict",),
-        "commands.build": ("BuildResult", "build"),
+        "commands.build": ("BuildCheck", "BuildResult", "build", "check_build"),
         "commands.demo": ("DemoResult", "demo"),
         "commands.diagnose": ("DiagnoseResult", "diagnose"),
         "commands.gate": ("GateResult", "gate"),
@@ -43,6 +43,7 @@ else:
 
 
 __all__ = [
+    "BuildCheck",
     "BuildResult",
     "Cause",
     "DemoResult",
@@ -56,6 +57,7 @@ __all__ = [
     "Verdict",
     "assert_gate",
     "build",
+    "check_build",
     "demo",
     "diagnose",
     "gate",

@@ -1,13 +1,21 @@
 import importlib.util
+import json
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
+from onnx.reference import ReferenceEvaluator
 from onnxruntime.quantization import QuantFormat, QuantType
 
 from fixtures import small
 from quant_bisect import InputError, build, recalibrate
+from quant_bisect.graph.flow import Flow
+from quant_bisect.graph.reading import read
+from quant_bisect.graph.work import layer_work
+from quant_bisect.runtime.engines import open_engine, require_gpu
+from quant_bisect.targets.half import to_half
+from quant_bisect.targets.tensorrt_engine import Backend, installed_backends
 from tests import oracle
 
 needs_rtx = pytest.mark.skipif(
@@ -70,3 +78,153 @@ def test_dynamic_shapes_come_from_the_data():
     assert build("model.onnx", data=feeds, backend="rtx").profile == {
         "x": ((1, 4, 8), (1, 9, 8), (1, 30, 8))
     }
+
+
+def lengths(*sizes):
+    return [np.zeros((1, size, 8), np.float32) for size in sizes]
+
+
+@needs_rtx
+@pytest.mark.parametrize(
+    ("asked", "data", "expected"),
+    [
+        ({"min_shapes": "x:1x2x8", "opt_shapes": "x:1x5x8", "max_shapes": "x:1x7x8"}, 0, (2, 5, 7)),
+        ({"opt_shapes": " 'x' : 1X5X8, "}, 0, (5, 5, 5)),
+        ({"min_shapes": "*:1x2x8", "max_shapes": "*:1x7x8"}, 0, (2, 7, 7)),
+        ({"max_shapes": "x:1x99x8"}, 1, (4, 9, 99)),
+        ({"max_shapes": "x:1x6x8"}, 1, (4, 6, 6)),
+        ({"opt_shapes": "x:1x40x8"}, 1, (4, 40, 40)),
+    ],
+)
+def test_shapes_that_are_asked_for_come_first(asked, data, expected):
+    onnx.save(small.transformer(1, tokens="tokens"), "model.onnx")
+    result = build("model.onnx", data=lengths(9, 4, 9, 30) if data else None, **asked)
+    assert tuple(shape[1] for shape in result.profile["x"]) == expected
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--opt-shapes 1x12", "Write: ids:1x1,mask:1x1"),
+        ("--opt-shapes *:1x0", "is not a name and a shape"),
+        ("--opt-shapes id:1x12", "id is not an input"),
+        ("--opt-shapes ids:1x12", "leaves out mask"),
+        ("--opt-shapes *:12", "does not fit"),
+        ("--min-shapes *:1x9 --max-shapes *:1x8", "at least as large"),
+        ("--opt-shapes *:1x9 --timing-cache model.onnx", "is an input"),
+        ("--opt-shapes *:1x9 --backend tensorrt --compute-capabilities 8.9", "--backend rtx"),
+    ],
+)
+def test_bad_options_are_explained(words, message, cli):
+    onnx.save(small.text_encoder(), "model.onnx")
+    assert message in cli("build", "model.onnx", *words.split(), code=2).err
+
+
+def test_work_is_counted_by_hand():
+    onnx.save(small.plain_cnn(), "cnn.onnx")
+    work = layer_work(Flow(read(Path("cnn.onnx")))).values()
+    weights = [8 * 3 * 9, 8 * 8 * 9, 8 * 8 * 9, 8 * 8 * 9, 80]
+    assert [layer.weights for layer in work] == weights
+    assert [layer.macs for layer in work] == list(np.multiply(weights, [256, 256, 64, 64, 1]))
+    onnx.save(small.text_encoder(1), "text.onnx")
+    flow = Flow(read(Path("text.onnx")))
+    assert {layer.macs for layer in layer_work(flow).values()} == {None}
+    work = layer_work(flow, {"ids": (2, 7), "mask": (2, 7)}).values()
+    assert [layer.macs for layer in work] == [14 * 16 * 16] * 4 + [14 * 16 * 32] * 2
+
+
+def for_tensorrt(files):
+    return recalibrate(files.model, target="tensorrt", evaluations=0).output
+
+
+@needs_rtx
+def test_the_int8_share_comes_from_the_build_log(quantized, cli):
+    files = quantized(small.plain_cnn(), nodes_to_exclude=["node_conv_1"])
+    shown = cli("build", for_tensorrt(files), "--json", "build.json", "--backend", "rtx").out
+    result = json.loads(Path("build.json").read_text())
+    assert [layer["precision"] for layer in result["layers"]] == ["fp32", *["int8"] * 4]
+    first, rest = 216 * 256, 576 * (256 + 64 + 64) + 80
+    assert result["int8_share"] == pytest.approx(rest / (first + rest))
+    assert "Compiled as INT8: 4 of 5 weighted layers, 80.0% of the work." in shown
+
+
+@needs_rtx
+def test_compute_capabilities(cli):
+    onnx.save(small.plain_cnn(), "model.onnx")
+    assert (
+        "on SM86, SM120" in cli("build", "--compute-capabilities", "8.6,sm_120", "model.onnx").out
+    )
+    assert "8.9" in cli("build", "model.onnx", "--compute-capabilities", "1.0", code=2).err
+
+
+@needs_rtx
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_timing_cache_is_written_and_another_file_is_spared(monkeypatch):
+    onnx.save(small.plain_cnn(), "model.onnx")
+    result = build("model.onnx", backend="rtx", timing_cache="new.cache")
+    assert "neither read nor written" in result.notices[-1]
+    assert not Path("new.cache").exists()
+    monkeypatch.setattr(Backend, "module", "tensorrt_rtx")  # It still takes the classic calls.
+    build("model.onnx", backend="tensorrt", timing_cache="new.cache")
+    assert Path("new.cache").stat().st_size
+    Path("notes.txt").write_text("mine" * 100)
+    with pytest.raises(InputError, match="not a timing cache"):
+        build("model.onnx", backend="tensorrt", timing_cache="notes.txt")
+    assert Path("notes.txt").read_text() == "mine" * 100
+
+
+def has_gpu():
+    try:
+        require_gpu()
+    except InputError:
+        return False
+    return True
+
+
+@needs_rtx
+def test_timing_without_a_gpu_builds_nothing():
+    if has_gpu():
+        pytest.skip("needs a machine with no GPU")
+    onnx.save(small.plain_cnn(), "model.onnx")
+    with pytest.raises(InputError, match="Running an engine needs"):
+        build("model.onnx", time=True)
+    assert not Path("model.engine").exists()
+
+
+def test_an_engine_runs_and_is_timed(quantized):
+    if not (has_gpu() and installed_backends()):
+        pytest.skip("needs an NVIDIA GPU, TensorRT and Polygraphy")
+    files = quantized(small.plain_cnn())
+    result = build(for_tensorrt(files), time=True)
+    assert list(result.latencies_ms) == ["engine", "fp16", "fp32"]
+    with open_engine(result.engine.path, ["logits"]) as session:
+        (logits,) = session(files.feeds[0])
+    assert oracle.cosines(logits, oracle.run(files.model, files.feeds[0])["logits"]) > 0.99
+
+
+@pytest.mark.parametrize("make", [small.transformer, small.resnet, small.detector])
+def test_half_precision_keeps_the_numbers_and_the_int8_layers(make, quantized):
+    files = quantized(make(), per_channel=True)
+    to_half(for_tensorrt(files), half := Path("half.onnx"))
+    onnx.checker.check_model(half, full_check=True)
+    assert np.float32 not in {
+        v.dtype.type for v in oracle.initializers(half).values() if v.ndim > 1
+    }
+    assert {v.dtype for v in oracle.run(half, files.feeds[0]).values()} == {np.dtype(np.float32)}
+    assert oracle.output_cosine(files.model, half, files.feeds) > 0.995
+    assert onnx.load(half).metadata_props == onnx.load("model.recal.onnx").metadata_props
+    if Backend.RTX in installed_backends():
+        assert build(half, backend="rtx").int8_share == pytest.approx(1)
+
+
+def test_nothing_overflows_between_nodes_that_are_kept():
+    net, large = small.Builder(0), np.float32(1e6)
+    x = net.linear(net.input("x", [1, 8]), 8, 8)
+    proto = net.finish(y=net.op("Tanh", net.op("Div", net.op("Mul", x, large), large)))
+    onnx.save(proto, model := Path("model.onnx"))
+    to_half(model, Path("half.onnx"), keep=["node_mul_3", "node_div_4"])
+    (feed,) = small.samples(proto, 1)
+    evaluated = ReferenceEvaluator("half.onnx").run(None, feed)[0]
+    assert evaluated == pytest.approx(oracle.run(model, feed)["y"], abs=5e-3)
+    with pytest.raises(InputError, match="no node typo"):
+        to_half(model, Path("half.onnx"), keep=["typo"])

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from quant_bisect.cli.settings import Arguments
-from quant_bisect.commands.build import BuildResult
+from quant_bisect.commands.build import BuildCheck, BuildResult
 from quant_bisect.commands.gate import GateResult
 from quant_bisect.errors import InputError
 from quant_bisect.files import check_output, write_json, write_text
@@ -26,7 +26,7 @@ class Session:
         self.console = open_console(sys.stdout)
         self._reports = {name: Path(p) for name in _REPORTS if (p := getattr(args, name, None))}
         self._check_reports(())
-        others = (getattr(args, name, None) for name in ("output", "save_baseline"))
+        others = (getattr(args, name, None) for name in ("output", "save_baseline", "timing_cache"))
         paths = [Path(path).resolve() for path in (*self._reports.values(), *others) if path]
         if len(set(paths)) < len(paths):
             raise InputError("Two options name the same file. Give each its own.")
@@ -51,7 +51,7 @@ class Session:
         for name, path in self._reports.items():
             if name == "json":
                 write_json(path, to_document(self._args.command, result))
-            elif name == "html" and not isinstance(result, BuildResult):
+            elif name == "html" and not isinstance(result, BuildResult | BuildCheck):
                 from quant_bisect.report.pages import write_html
 
                 write_html(result, path)

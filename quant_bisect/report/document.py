@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from quant_bisect.commands.build import BuildResult
+from quant_bisect.commands.build import BuildCheck, BuildResult
 from quant_bisect.commands.diagnose import DiagnoseResult
 from quant_bisect.commands.gate import GateResult
 from quant_bisect.commands.recalibrate import RecalibrateResult
@@ -19,7 +19,7 @@ from quant_bisect.runtime.kernels import cpu_flags
 from quant_bisect.runtime.sessions import runtime_version
 
 FORMAT = 1
-Result = TraceResult | GateResult | DiagnoseResult | RecalibrateResult | BuildResult
+Result = TraceResult | GateResult | DiagnoseResult | RecalibrateResult | BuildResult | BuildCheck
 
 
 def to_document(command: str, result: Result) -> dict[str, Any]:
@@ -46,6 +46,8 @@ def to_document(command: str, result: Result) -> dict[str, Any]:
 def _models(result: Result) -> Iterable[Path]:
     if isinstance(result, BuildResult):
         return result.model, result.engine.path
+    if isinstance(result, BuildCheck):
+        return [result.model]
     written = filter(None, [getattr(result, "output", None)])
     return [result.subject.model, result.subject.quantized, *written]
 
