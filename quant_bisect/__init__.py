@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from quant_bisect.commands.diagnose import DiagnoseResult, diagnose
     from quant_bisect.commands.gate import GateResult, gate
     from quant_bisect.commands.recalibrate import Interrupted, RecalibrateResult, recalibrate
+    from quant_bisect.commands.split import SplitResult, split
     from quant_bisect.commands.trace import TraceResult, trace
     from quant_bisect.report.pages import write_html
     from quant_bisect.testing import assert_gate
@@ -32,6 +33,7 @@ else:
         "report.pages": ("write_html",),
         "testing": ("assert_gate",),
         "commands.recalibrate": ("Interrupted", "RecalibrateResult", "recalibrate"),
+        "commands.split": ("SplitResult", "split"),
         "commands.trace": ("TraceResult", "trace"),
     }
 
@@ -53,6 +55,7 @@ __all__ = [
     "Interrupted",
     "Progress",
     "RecalibrateResult",
+    "SplitResult",
     "TraceResult",
     "Verdict",
     "assert_gate",
@@ -62,6 +65,7 @@ __all__ = [
     "diagnose",
     "gate",
     "recalibrate",
+    "split",
     "trace",
     "write_html",
 ]

@@ -44,7 +44,7 @@ def measure_probes(
 ) -> tuple[dict[Probe, Similarity], int]:
     """The similarity at each probe, and the number of samples. Progress counts whole samples as
     `len(pair.probes)` steps. A probe whose shape differs in the twin is left out. With a
-    `recipe`, the twin is edited and run literally."""
+    `recipe`, the twin is edited and run literally, on the CPU."""
     by_block: defaultdict[Block, list[Probe]] = defaultdict(list)
     for probe in probes:
         by_block[probe.block].append(probe)
@@ -62,7 +62,9 @@ def measure_probes(
     segments = cut(graph, [end.tensor for end in pair.probes], ours)
     reference = Chain.of(runtime, graph, segments, pair.reference_recipe, literal=True)
     segments = cut(pair.twin, [end.twin for end in pair.probes], theirs)
-    twin = Chain.of(runtime, pair.twin, segments, recipe or UNCHANGED, literal=bool(recipe))
+    twin = Chain.of(
+        runtime, pair.twin, segments, recipe or UNCHANGED, literal=bool(recipe), deployed=not recipe
+    )
 
     def compare_sample(numbered: tuple[int, Feed]) -> dict[Probe, Similarity]:
         sample, feed = numbered

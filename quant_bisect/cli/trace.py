@@ -8,6 +8,12 @@ from quant_bisect.cli import options
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_models(parser)
     parser.add_argument("--layers", help=f"zoom in to every tensor in: {options.SELECTORS}")
+    parser.add_argument(
+        "--provider",
+        metavar="NAME[:KEY=VALUE,...]",
+        help="run the quantized model on this onnxruntime provider (default: cpu)",
+    )
+    parser.add_argument("--dump", metavar="DIR", help="compare the tensors that a device dumped")
     options.add_file(parser, "--html", "also write an offline page")
     options.add_options(
         parser, "data", "samples", "per", "outputs", "target", "memory", "seed", "threads"
@@ -25,7 +31,13 @@ def run(args: argparse.Namespace) -> None:
     given.options.pop("memory", None)  # A trace caches nothing, so it meets any limit.
     with session.progress() as progress:
         result = trace(
-            given.model, given.quantized, layers=args.layers, progress=progress, **given.options
+            given.model,
+            given.quantized,
+            layers=args.layers,
+            provider=args.provider,
+            dump=args.dump,
+            progress=progress,
+            **given.options,
         )
     given.remember()
     session.save(result, result.subject.files)

@@ -1,10 +1,12 @@
 """`qbisect trace`: where does the quantized model break?"""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import Literal
 
+from quant_bisect.analysis.device import DeviceTensor, compare_dumps, dumpable
 from quant_bisect.analysis.probing import measure_probes, zoomed_probes
 from quant_bisect.analysis.verdict import Drop, Verdict, drops, first_large, judge, shortfalls
 from quant_bisect.commands import WORKDIR
@@ -18,7 +20,8 @@ from quant_bisect.commands.subject import (
 )
 from quant_bisect.commands.synthetic import blaming_noise, synthetic_samples
 from quant_bisect.commands.twin import make_twin
-from quant_bisect.data.sources import Data
+from quant_bisect.data.dumps import Dumps, open_dumps
+from quant_bisect.data.sources import Data, Samples
 from quant_bisect.errors import InputError, listing, one_of
 from quant_bisect.files import StrPath
 from quant_bisect.graph.pair import Pair, Probe, pair_up
@@ -27,6 +30,15 @@ from quant_bisect.metrics.similarity import Similarity
 from quant_bisect.progress import SILENT, Progress
 from quant_bisect.runtime.sessions import Runtime
 from quant_bisect.targets import Target
+
+
+@dataclass(frozen=True)
+class DeviceResult:
+    folder: Path
+    samples: int
+    tensors: tuple[DeviceTensor, ...]
+    """In graph order."""
+    first_fault: str | None
 
 
 @dataclass(frozen=True)
@@ -43,6 +55,9 @@ class TraceResult:
     cliff: Drop | None
     onset: Drop | None
     """When zoomed in, the first tensor at which the cosine falls sharply."""
+    provider: str
+    """On which the quantized model ran."""
+    device: DeviceResult | None
     notices: tuple[str, ...]
     next_command: str
 
@@ -57,6 +72,8 @@ def trace(
     per: Literal["token", "channel"] = "token",
     outputs: Sequence[str] = (),
     target: Target | str = Target.ORT,
+    provider: str | None = None,
+    dump: StrPath | None = None,
     seed: int = 0,
     threads: int | None = None,
     workdir: StrPath = WORKDIR,
@@ -65,7 +82,8 @@ def trace(
     """Compare the two models at the end of every block, or at every tensor in `layers`.
 
     Costs one run of each model for each sample. If the model has no twin, one is made for
-    `target` and saved in `workdir`; nothing else is written.
+    `target` and saved in `workdir`; nothing else is written. The twin runs on `provider`. The
+    tensors that a device wrote into the folder `dump` are compared with both models.
     """
     per_channel = one_of(["token", "channel"], per, "per") == "channel"
     target = one_of(Target, target, "target")
@@ -77,7 +95,12 @@ def trace(
             "No data was given, so the input is seeded noise. Real samples can break a model "
             "elsewhere: give some with --data."
         )
-    with Runtime(threads) as runtime, blaming_noise(reference, source):
+    if dump is not None and (twin is None or source.synthetic):
+        raise InputError(
+            "--dump needs what the device ran. Give the quantized file as a second argument, "
+            "and the device's samples with --data."
+        )
+    with Runtime(threads, provider) as runtime, blaming_noise(reference, source):
         if twin is None:
             path = own_twin(reference.path, Path(workdir))
             twin, source, notice = make_twin(
@@ -87,6 +110,11 @@ def trace(
         pair = pair_up(reference, twin, outputs)
         selection = select(pair, layers) if layers is not None else None
         probes = zoomed_probes(pair, selection) if selection else pair.probes
+        device = None
+        if dump is not None:
+            dumps = open_dumps(Path(dump), dumpable(pair))
+            device, source = _device(runtime, pair, dumps, source, progress)
+            notices += _unused(dumps)
         progress.stage("Tracing", source.count and source.count * len(pair.probes))
         measured, count = measure_probes(
             runtime, pair, probes, source, progress, per_channel=per_channel
@@ -107,6 +135,9 @@ def trace(
         shown = _in_context(list(measured), set(chosen))
     subject = Subject.of(reference, twin, source, outputs)
     layer = next((p.block.layer for p in ends if cliff and p.label == cliff.label), None)
+    command = _next(subject, pair, verdict, layer, target, synthetic=source.synthetic)
+    if fault := device and next((tensor for tensor in device.tensors if tensor.fault), None):
+        command = subject.command("trace", "--layers", fault.block)
     return TraceResult(
         subject=subject,
         samples=count,
@@ -117,9 +148,37 @@ def trace(
         shortfalls=tuple(shortfalls(s for probe, s in ends.items() if probe.block.final)),
         cliff=cliff,
         onset=onset,
+        provider=runtime.provider.name,
+        device=device,
         notices=tuple(notices),
-        next_command=_next(subject, pair, verdict, layer, target, synthetic=source.synthetic),
+        next_command=command,
     )
+
+
+def _device(
+    runtime: Runtime, pair: Pair, dumps: Dumps, source: Samples, progress: Progress
+) -> tuple[DeviceResult, Samples]:
+    """And the samples, whole again, though the first have been read."""
+    rest, needed = iter(source), max(dumps.samples) + 1
+    feeds = list(islice(rest, needed))
+    if len(feeds) < needed:
+        raise InputError(
+            f"{dumps.folder} holds sample {needed - 1}, counting from 0, but the data has only "
+            f"{len(feeds)}. Give all the samples that the device ran, in the same order."
+        )
+    progress.stage("Comparing the dumps", len(dumps.samples))
+    tensors = compare_dumps(runtime, pair, dumps, feeds, progress)
+    fault = next((tensor.tensor for tensor in tensors if tensor.fault), None)
+    whole = replace(source, feeds=chain(feeds, rest), files=source.files + dumps.files)
+    return DeviceResult(dumps.folder, len(dumps.samples), tensors, fault), whole
+
+
+def _unused(dumps: Dumps) -> list[str]:
+    if not dumps.unmatched:
+        return []
+    return [
+        f"Not compared, as both models have no such float tensor: {listing(dumps.unmatched, 6)}."
+    ]
 
 
 def _missing(pair: Pair, measured: Mapping[Probe, Similarity]) -> list[str]:

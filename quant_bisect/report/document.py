@@ -13,13 +13,22 @@ from quant_bisect.commands.build import BuildCheck, BuildResult
 from quant_bisect.commands.diagnose import DiagnoseResult
 from quant_bisect.commands.gate import GateResult
 from quant_bisect.commands.recalibrate import RecalibrateResult
+from quant_bisect.commands.split import SplitResult
 from quant_bisect.commands.trace import TraceResult
 from quant_bisect.files import sha256
 from quant_bisect.runtime.kernels import cpu_flags
 from quant_bisect.runtime.sessions import runtime_version
 
 FORMAT = 1
-Result = TraceResult | GateResult | DiagnoseResult | RecalibrateResult | BuildResult | BuildCheck
+Result = (
+    TraceResult
+    | GateResult
+    | DiagnoseResult
+    | RecalibrateResult
+    | BuildResult
+    | BuildCheck
+    | SplitResult
+)
 
 
 def to_document(command: str, result: Result) -> dict[str, Any]:
@@ -48,7 +57,7 @@ def _models(result: Result) -> Iterable[Path]:
         return result.model, result.engine.path
     if isinstance(result, BuildCheck):
         return [result.model]
-    written = filter(None, [getattr(result, "output", None)])
+    written = filter(None, [getattr(result, name, None) for name in ("output", "head", "tail")])
     return [result.subject.model, result.subject.quantized, *written]
 
 

@@ -12,7 +12,7 @@ from quant_bisect.commands.recalibrate import RecalibrateResult
 from quant_bisect.commands.trace import TraceResult
 from quant_bisect.errors import listing
 from quant_bisect.files import StrPath, check_output, write_text
-from quant_bisect.report import charts, diagnose, gate, recalibrate, trace
+from quant_bisect.report import charts, device, diagnose, gate, recalibrate, trace
 from quant_bisect.report.page import Page
 from quant_bisect.report.terminal import count, decibels, percent
 
@@ -59,6 +59,10 @@ def _trace(page: Page, result: TraceResult) -> None:
     )
     columns = ("probe", "tensor", "cosine", f"worst {result.per}", "SQNR", "norm")
     page.table(columns, ((row, "bad" if row[0] == cliff else "") for row in rows))
+    if dumped := result.device:
+        page.heading("The device")
+        page.text(device.verdict(dumped), "bad" if dumped.first_fault else "good")
+        page.table(device.COLUMNS, ((device.cells(t), "bad" * t.fault) for t in dumped.tensors))
 
 
 def _diagnosis(page: Page, result: DiagnoseResult) -> None:

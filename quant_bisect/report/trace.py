@@ -9,7 +9,9 @@ from quant_bisect.commands.curves import ProbeResult
 from quant_bisect.commands.trace import TraceResult
 from quant_bisect.errors import listing
 from quant_bisect.report import terminal
+from quant_bisect.report.device import show_device
 from quant_bisect.report.terminal import glyph, plain
+from quant_bisect.runtime.providers import CPU
 
 _BASIC_COLUMNS = 22
 """The width of the cosine and the mark, with their gaps."""
@@ -18,8 +20,9 @@ _BASIC_COLUMNS = 22
 def show_trace(console: Console, result: TraceResult) -> None:
     subject = result.subject
     samples = terminal.count(result.samples, "synthetic sample" if result.synthetic else "sample")
+    where = "" if result.provider == CPU.name else f" on {result.provider}"
     console.print(
-        plain(f"{subject.quantized.name} against {subject.model.name}, {samples}", "bold")
+        plain(f"{subject.quantized.name}{where} against {subject.model.name}, {samples}", "bold")
     )
     console.print()
     console.print(_table(console, result))
@@ -34,6 +37,8 @@ def show_trace(console: Console, result: TraceResult) -> None:
             console.print(
                 plain(f"Top-1 agreement at {probe.label}: {terminal.percent(probe.top1)}.")
             )
+    if result.device:
+        show_device(console, result.device)
     for notice in result.notices:
         terminal.show_notice(console, notice)
 

@@ -28,6 +28,8 @@ class Step:
     segment: Segment
     recipe: Recipe
     literal: bool
+    deployed: bool = False
+    """Whether it runs on the runtime's provider."""
     _session: Session | None = None
     _building: threading.Lock = field(default_factory=threading.Lock)
 
@@ -47,7 +49,9 @@ class Step:
         inputs = [self._describe(name, value) for name, value in feed.items()]
         outputs = [*self.segment.outputs.values(), *self.segment.shared]
         model = fragment(self.graph, self.recipe, self.segment.nodes, inputs, outputs)
-        return self.runtime.open(model, self.graph.storage, literal=self.literal)
+        return self.runtime.open(
+            model, self.graph.storage, literal=self.literal, deployed=self.deployed
+        )
 
     def _describe(self, name: str, value: Any) -> ValueInfoProto:
         """Shapes matter, because onnxruntime chooses its fusions by them."""
@@ -78,16 +82,19 @@ class Chain:
         recipe: Recipe,
         *,
         literal: bool = False,
+        deployed: bool = False,
     ) -> Chain:
         literal = literal and graph.quantized
-        return cls([Step(runtime, graph, s, _touching(recipe, s), literal) for s in segments])
+        return cls(
+            [Step(runtime, graph, s, _touching(recipe, s), literal, deployed) for s in segments]
+        )
 
     def edited(self, recipe: Recipe) -> Chain:
         """The chain for another recipe. Steps that it does not change are shared, not rebuilt."""
         steps = []
         for step in self.steps:
             own = _touching(recipe, step.segment)
-            fresh = Step(step.runtime, step.graph, step.segment, own, step.literal)
+            fresh = Step(step.runtime, step.graph, step.segment, own, step.literal, step.deployed)
             steps.append(step if own == step.recipe else fresh)
         return Chain(steps)
 

@@ -17,6 +17,7 @@ from onnx import ModelProto
 
 from quant_bisect.errors import InputError
 from quant_bisect.graph.storage import Storage
+from quant_bisect.runtime.providers import CPU, Provider
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -28,6 +29,7 @@ MOST_THREADS_PER_LANE = 8
 _LITERAL = ("session.disable_quant_qdq", "session.disable_double_qdq_remover")
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 _COPY_WEIGHTS = "session.optimized_model_external_initializers_file_name"
+_NO_FALLBACK = "session.disable_cpu_ep_fallback"
 _FATAL_ONLY = 4
 
 
@@ -40,9 +42,13 @@ class Runtime:
 
     That is faster than giving one run all the threads, most of all for small and quantized
     operators. onnxruntime's global thread pool is avoided: it breaks the caller's own sessions.
+
+    With a `provider`, whole files and `deployed` parts run on it, wholly and one at a time.
     """
 
-    def __init__(self, threads: int | None = None) -> None:
+    def __init__(self, threads: int | None = None, provider: str | None = None) -> None:
+        self.provider = CPU if provider is None else Provider.parse(provider)
+        self._device = threading.Semaphore()
         cores = threads or _cores()
         self.lanes = min(cores, MOST_LANES)
         self._threads = min(cores // self.lanes, MOST_THREADS_PER_LANE)
@@ -79,22 +85,35 @@ class Runtime:
                 return
             yield left, right
 
-    def open(self, model: ModelProto, storage: Storage, *, literal: bool = False) -> Session:
+    def open(
+        self, model: ModelProto, storage: Storage, *, literal: bool = False, deployed: bool = False
+    ) -> Session:
         """A session for part of a stored model. If `literal`, every Q and DQ runs as written.
 
         It does so too if onnxruntime's Q/DQ optimiser breaks the model, as it can after an edit.
         """
+        if deployed and not self.provider.is_cpu:
+            return self._on_device(model.SerializeToString(), storage.folder, storage.path, literal)
         try:
             session = self._create(model.SerializeToString(), storage.folder, literal=literal)
         except Exception:
             if not literal:
                 return self.open(model, storage, literal=True)
-            self.open_file(storage.path)  # Blames the file, if it is the file's fault.
+            self._on_cpu(storage.path, literal=False)  # Blames the file, if it is the file's fault.
             raise
         return self._guarded(session, storage.path)
 
     def open_file(self, path: Path, *, literal: bool = False) -> Session:
         """A session for a whole file, by default optimised as it will be when it is deployed."""
+        if self.provider.is_cpu:
+            return self._on_cpu(path, literal=literal)
+        return self._on_device(str(path), None, path, literal)
+
+    def save_optimised(self, path: Path, copy: Path) -> None:
+        """Write the graph that onnxruntime makes of a file for the CPU."""
+        self._create(str(path), None, literal=False, copy=copy)
+
+    def _on_cpu(self, path: Path, *, literal: bool) -> Session:
         try:
             return self._guarded(self._create(str(path), None, literal=literal), path)
         except Exception as error:
@@ -103,12 +122,33 @@ class Runtime:
                 "Export the model with operators and an opset that it supports."
             ) from error
 
-    def save_optimised(self, path: Path, copy: Path) -> None:
-        """Write the graph that onnxruntime makes of a file."""
-        self._create(str(path), None, literal=False, copy=copy)
+    def _on_device(
+        self, model: bytes | str, folder: Path | None, path: Path, literal: bool
+    ) -> Session:
+        name = self.provider.name
+        try:
+            session = self._create(model, folder, literal=literal, provider=self.provider)
+        except Exception as error:
+            cause = _reason(error)
+            cause = "it would fall back to the CPU." if "fallback to CPU" in cause else cause
+            raise InputError(
+                f"{name} cannot run all of {path}: {cause} Check the provider's libraries and "
+                "options, fix the input shapes, or replace the operators that it lacks."
+            ) from error
+        if name not in session.get_providers():
+            raise InputError(
+                f"{name} did not start, so {path} would fall back. Check its libraries."
+            )
+        return self._guarded(session, path, self._device)
 
     def _create(
-        self, model: bytes | str, folder: Path | None, *, literal: bool, copy: Path | None = None
+        self,
+        model: bytes | str,
+        folder: Path | None,
+        *,
+        literal: bool,
+        copy: Path | None = None,
+        provider: Provider = CPU,
     ) -> Any:
         """Literal weights are dequantized on each run, which costs less than for each session."""
         _share_arena()
@@ -123,20 +163,24 @@ class Runtime:
             options.add_session_config_entry(_COPY_WEIGHTS, f"{copy.name}.data")
         if folder:
             options.add_session_config_entry(_WEIGHTS_FOLDER, str(folder))
+        if not provider.is_cpu:
+            options.add_session_config_entry(_NO_FALLBACK, "1")
         for key in _LITERAL if literal else ():
             options.add_session_config_entry(key, "1")
         return ort.InferenceSession(
             model,
             options,
-            ["CPUExecutionProvider"],
+            [(provider.name, dict(provider.options))],
             enable_fallback=False,
             disabled_optimizers=["ConstantFolding"] if literal else [],
         )
 
-    def _guarded(self, session: Any, path: Path) -> Session:
+    def _guarded(
+        self, session: Any, path: Path, lanes: threading.Semaphore | None = None
+    ) -> Session:
         def run(feed: Mapping[str, Any]) -> list[Any]:
             try:
-                with self._free_lanes:
+                with lanes or self._free_lanes:
                     return list(session.run(None, feed))
             except Exception as error:
                 raise RunError(
