@@ -1,7 +1,7 @@
 """Run both models in step and compare them at every probe, keeping no activations."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from quant_bisect.data import Feed
 from quant_bisect.graph.blocks import Block
@@ -13,7 +13,7 @@ from quant_bisect.metrics import Array
 from quant_bisect.metrics.similarity import Similarity
 from quant_bisect.metrics.tokens import attended_keys
 from quant_bisect.progress import Progress
-from quant_bisect.runtime.chain import Chain
+from quant_bisect.runtime.chain import Chain, Live
 from quant_bisect.runtime.reference import check_reference
 from quant_bisect.runtime.sessions import Runtime
 
@@ -61,16 +61,13 @@ def measure_probes(
     graph = pair.reference.graph
     segments = cut(graph, [end.tensor for end in pair.probes], ours)
     reference = Chain.of(runtime, graph, segments, pair.reference_recipe, literal=True)
-    segments = cut(pair.twin, [end.twin for end in pair.probes], theirs)
-    twin = Chain.of(
-        runtime, pair.twin, segments, recipe or UNCHANGED, literal=bool(recipe), deployed=not recipe
-    )
+    watch_twin = _twin_watcher(runtime, pair, theirs, recipe)
 
     def compare_sample(numbered: tuple[int, Feed]) -> dict[Probe, Similarity]:
         sample, feed = numbered
         found, keys = {}, None
         waiting: list[tuple[Probe, Array, Array]] = []
-        both = runtime.abreast(reference.watch(feed), twin.watch(pair.for_twin(feed)))
+        both = runtime.abreast(reference.watch(feed), watch_twin(pair.for_twin(feed)))
         for index, (expected, actual) in enumerate(both):
             waiting += [(p, expected[p.tensor], actual[p.twin]) for p in stages[index]]
             if scores and index == masked_at:
@@ -94,3 +91,18 @@ def measure_probes(
         for probe, similarity in found.items():
             totals[probe] += similarity
     return {probe: totals[probe] for probe in probes if totals[probe].tokens}, count
+
+
+def _twin_watcher(
+    runtime: Runtime, pair: Pair, wanted: Sequence[Sequence[str]], recipe: Recipe | None
+) -> Callable[[Feed], Iterator[Live]]:
+    """A provider gets the graph in one piece: it may decline a block that it takes in a model."""
+    ends = [end.twin for end in pair.probes]
+    if recipe or runtime.provider.is_cpu:
+        segments = cut(pair.twin, ends, wanted)
+        return Chain.of(
+            runtime, pair.twin, segments, recipe or UNCHANGED, literal=bool(recipe)
+        ).watch
+    segments = cut(pair.twin, ends[-1:], [[name for names in wanted for name in names]])
+    whole = Chain.of(runtime, pair.twin, segments, UNCHANGED, deployed=True)
+    return lambda feed: (live for live in whole.watch(feed) for _ in wanted)
