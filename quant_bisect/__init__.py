@@ -13,11 +13,12 @@ from quant_bisect.progress import Progress
 if TYPE_CHECKING:
     from quant_bisect.analysis.diagnosis.findings import Cause
     from quant_bisect.analysis.verdict import Verdict
-    from quant_bisect.commands.build import BuildResult, build
+    from quant_bisect.commands.build import BuildCheck, BuildResult, build, check_build
     from quant_bisect.commands.demo import DemoResult, demo
     from quant_bisect.commands.diagnose import DiagnoseResult, diagnose
     from quant_bisect.commands.gate import GateResult, gate
     from quant_bisect.commands.recalibrate import Interrupted, RecalibrateResult, recalibrate
+    from quant_bisect.commands.split import SplitResult, split
     from quant_bisect.commands.trace import TraceResult, trace
     from quant_bisect.report.pages import write_html
     from quant_bisect.testing import assert_gate
@@ -25,13 +26,14 @@ else:
     _HOMES = {
         "analysis.diagnosis.findings": ("Cause",),
         "analysis.verdict": ("Verdict",),
-        "commands.build": ("BuildResult", "build"),
+        "commands.build": ("BuildCheck", "BuildResult", "build", "check_build"),
         "commands.demo": ("DemoResult", "demo"),
         "commands.diagnose": ("DiagnoseResult", "diagnose"),
         "commands.gate": ("GateResult", "gate"),
         "report.pages": ("write_html",),
         "testing": ("assert_gate",),
         "commands.recalibrate": ("Interrupted", "RecalibrateResult", "recalibrate"),
+        "commands.split": ("SplitResult", "split"),
         "commands.trace": ("TraceResult", "trace"),
     }
 
@@ -43,6 +45,7 @@ else:
 
 
 __all__ = [
+    "BuildCheck",
     "BuildResult",
     "Cause",
     "DemoResult",
@@ -52,14 +55,17 @@ __all__ = [
     "Interrupted",
     "Progress",
     "RecalibrateResult",
+    "SplitResult",
     "TraceResult",
     "Verdict",
     "assert_gate",
     "build",
+    "check_build",
     "demo",
     "diagnose",
     "gate",
     "recalibrate",
+    "split",
     "trace",
     "write_html",
 ]

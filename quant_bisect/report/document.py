@@ -9,17 +9,26 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from quant_bisect.commands.build import BuildResult
+from quant_bisect.commands.build import BuildCheck, BuildResult
 from quant_bisect.commands.diagnose import DiagnoseResult
 from quant_bisect.commands.gate import GateResult
 from quant_bisect.commands.recalibrate import RecalibrateResult
+from quant_bisect.commands.split import SplitResult
 from quant_bisect.commands.trace import TraceResult
 from quant_bisect.files import sha256
 from quant_bisect.runtime.kernels import cpu_flags
 from quant_bisect.runtime.sessions import runtime_version
 
 FORMAT = 1
-Result = TraceResult | GateResult | DiagnoseResult | RecalibrateResult | BuildResult
+Result = (
+    TraceResult
+    | GateResult
+    | DiagnoseResult
+    | RecalibrateResult
+    | BuildResult
+    | BuildCheck
+    | SplitResult
+)
 
 
 def to_document(command: str, result: Result) -> dict[str, Any]:
@@ -46,7 +55,9 @@ def to_document(command: str, result: Result) -> dict[str, Any]:
 def _models(result: Result) -> Iterable[Path]:
     if isinstance(result, BuildResult):
         return result.model, result.engine.path
-    written = filter(None, [getattr(result, "output", None)])
+    if isinstance(result, BuildCheck):
+        return [result.model]
+    written = filter(None, [getattr(result, name, None) for name in ("output", "head", "tail")])
     return [result.subject.model, result.subject.quantized, *written]
 
 
