@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 from onnx import TensorProto
 
+from quant_bisect.calib.observer import Watcher
 from quant_bisect.data import Feed
 from quant_bisect.graph import ops
 from quant_bisect.graph.blocks import find_blocks
@@ -87,16 +88,10 @@ def observe_ranges(
     runtime: Runtime, graph: Graph, names: Iterable[str], feeds: Iterable[Feed], progress: Progress
 ) -> dict[str, Bounds]:
     """Each tensor's least and greatest finite value, reduced block by block as samples stream."""
-    ends = [block.tensor for block in find_blocks(Flow(graph), graph.outputs)]
-    watched = set(names)
-    parts = partition(graph, ([end] for end in ends))
-    wanted = [[name for node in part for name in node.outputs if name in watched] for part in parts]
-    wanted[0] += [spec.name for spec in graph.inputs if spec.name in watched]
-    chain = Chain.of(runtime, graph, cut(graph, ends, wanted), UNCHANGED)
+    watcher = Watcher(runtime, Flow(graph), names)
 
     def observe(feed: Feed) -> dict[str, Bounds]:
-        stages = zip(wanted, chain.watch(feed), strict=True)
-        found = {name: _finite_range(live[name]) for stage, live in stages for name in stage}
+        found = {n: _finite_range(x) for live in watcher.watch(feed) for n, x in live.items()}
         progress.advance()
         return found
 

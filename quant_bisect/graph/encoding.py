@@ -77,6 +77,10 @@ class Encoding:
         return CODE_LIMITS[self.dtype]
 
     @property
+    def typed_zero_point(self) -> Array:
+        return self.zero_point.astype(helper.tensor_dtype_to_np_dtype(self.dtype))
+
+    @property
     def per_tensor(self) -> bool:
         return self.scale.size == 1
 
@@ -120,6 +124,11 @@ class Encoding:
         return replace(
             self, scale=np.asarray(held, self.scale.dtype).reshape(shape), zero_point=zero_point
         )
+
+    def stretched(self, factor: float, clip: Bounds) -> Encoding:
+        """With a scale that many times as large, unless it would then stop enforcing `clip`."""
+        new = self.with_scale(self.scale.astype(float) * factor)
+        return new if new.enforces(clip) or not self.enforces(clip) else self
 
     def covering(self, low: Array | float, high: Array | float, *, symmetric: bool) -> Encoding:
         """The finest grid of this type that holds zero and everything from `low` to `high`."""

@@ -1,6 +1,7 @@
 """Turn a graph and a recipe into ONNX, for the evaluator's segments and for saved files alike."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -8,25 +9,25 @@ import onnx
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from quant_bisect.graph import ops, provenance, storage
+from quant_bisect.graph.draft import Draft
 from quant_bisect.graph.encoding import Bounds, Encoding
 from quant_bisect.graph.groups import bias_factors
 from quant_bisect.graph.model import Graph, Node, Quantizer, Role
 from quant_bisect.graph.reading import reads
-from quant_bisect.graph.recipe import AddQuantizer, Recipe
+from quant_bisect.graph.recipe import AddQuantizer, NodeEdit, Recipe, Rescale, SetCodes
 from quant_bisect.metrics import Array
 
 
 def write(graph: Graph, recipe: Recipe, path: Path, *, fitted_on: Iterable[str] = ()) -> None:
     """Save the edited model. All that the recipe does not touch is kept, metadata included."""
-    lowered = _Lowering(graph, recipe, graph.nodes)
+    lowered = _Lowering(graph, recipe, graph.nodes, graph.outputs)
     model = ModelProto()
     model.CopyFrom(graph.proto)
     body = model.graph
-    unused = set(graph.readers) - lowered.used - set(graph.outputs)
+    unused = set(graph.readers) - lowered.used
     initializers = [
         t for t in (graph.initializers | lowered.tensors).values() if t.name not in unused
     ]
-    nodes = [n for n in lowered.nodes if n.op_type != "Constant" or n.output[0] not in unused]
     inputs = [v for v in body.input if v.name not in unused or v.name not in graph.initializers]
     if model.ir_version < 4:
         added = [t for t in lowered.tensors.values() if t.name not in graph.initializers]
@@ -34,7 +35,7 @@ def write(graph: Graph, recipe: Recipe, path: Path, *, fitted_on: Iterable[str] 
     described = [
         v for v in body.value_info if v.name not in unused and v.name not in lowered.retyped
     ]
-    parts = {"node": nodes, "initializer": initializers, "input": inputs, "value_info": described}
+    parts = {"node": lowered.nodes, "initializer": initializers, "input": inputs, "value_info": described}
     for field, content in parts.items():
         body.ClearField(field)
         getattr(body, field).extend(content)
@@ -50,9 +51,9 @@ def fragment(
     outputs: Iterable[str],
 ) -> ModelProto:
     """Some of the nodes as a model of their own, whose weights are still in the graph's files."""
-    lowered = _Lowering(graph, recipe, nodes)
     results = [ValueInfoProto(name=name) for name in outputs]
-    stored = {*lowered.used, *(value.name for value in results)} - {value.name for value in inputs}
+    lowered = _Lowering(graph, recipe, nodes, (value.name for value in results))
+    stored = lowered.used - {value.name for value in inputs}
     tensors = [lowered.tensors.get(name, graph.initializers.get(name)) for name in sorted(stored)]
     body = helper.make_graph(
         lowered.nodes,
@@ -70,65 +71,100 @@ def fragment(
     )
 
 
-class _Lowering:
+def folded(values: Array, edits: Iterable[NodeEdit]) -> Array:
+    """A constant after those of the edits that rescale it."""
+    for edit in edits:
+        if isinstance(edit, Rescale):
+            values = values if edit.gain is None else values * edit.gain
+            values = values if edit.offset is None else values + edit.offset
+    return values
+
+
+class _Lowering(Draft):
     """The nodes with the recipe applied, and the initializers that it adds or replaces."""
 
-    def __init__(self, graph: Graph, recipe: Recipe, nodes: Sequence[Node]) -> None:
-        self.graph, self.recipe = graph, recipe
-        self.nodes: list[NodeProto] = []
-        self.tensors: dict[str, TensorProto] = {}
+    def __init__(
+        self, graph: Graph, recipe: Recipe, nodes: Sequence[Node], outputs: Iterable[str]
+    ) -> None:
+        super().__init__(graph)
+        self.recipe = recipe
         self.retyped: set[str] = set()
-        self._made: set[str] = set()
         self._parameters: dict[Quantizer, list[str]] = {}
-        self._rounded: dict[str, str] = {}
+        self._shared: dict[Hashable, str] = {}
         for node in nodes:
             if quantizer := graph.quantizer_of.get(node):
                 self._quantizer_node(node, quantizer)
             else:
                 self._operator(node)
-        self.used = {name for proto in self.nodes for name in reads(proto)}
+        self.used = set(outputs)
+        self.nodes = [proto for proto in reversed(self.nodes) if self._is_needed(proto)][::-1]
+
+    def _is_needed(self, proto: NodeProto) -> bool:
+        """A constant's nodes go when the recipe leaves it without readers."""
+        graph = self.graph
+        orphans = (n in graph.readers and n not in graph.variables for n in proto.output)
+        if all(orphans) and self.used.isdisjoint(proto.output):
+            return False
+        self.used.update(reads(proto))
+        return True
 
     def _operator(self, node: Node) -> None:
-        if not any(self._added(name) for name in (*node.inputs, *node.outputs)):
+        edits = self.recipe.by_node.get(node.output, [])
+        if not edits and not any(self._added(name) for name in (*node.inputs, *node.outputs)):
             self.nodes.append(node.proto)
             return
         proto = _copy(node.proto)
-        proto.input[:] = [self._read(name) for name in node.inputs]
+        count = max([len(node.inputs), *(edit.place + 1 for edit in edits if edit.place)])
+        proto.input[:] = [
+            self._edited(node.input(place), [edit for edit in edits if edit.place == place])
+            for place in range(count)
+        ]
         self.nodes.append(proto)
         for place, name in enumerate(node.outputs):
+            last = [edit for edit in edits if edit.place is None and edit.name == name]
             if name in self.graph.outputs and (encoding := self._added(name)):
-                proto.output[place] = self._fresh(f"{name}_float")
-                self._insert(name, encoding, proto.output[place], name)
+                last.append(AddQuantizer(name, encoding))
+            if last:
+                proto.output[place] = self.fresh(f"{name}_float")
+                self._edited(proto.output[place], last)
+                self.nodes[-1].output[0] = name
 
     def _added(self, name: str) -> Encoding | None:
         edit = self.recipe.by_name.get(name)
         return edit.encoding if isinstance(edit, AddQuantizer) else None
 
-    def _read(self, name: str) -> str:
-        if name not in self._rounded and (encoding := self._added(name)):
-            self._insert(name, encoding, name, self._fresh(f"{name}_dequantized"))
-        return self._rounded.get(name, name)
+    def _edited(self, name: str, edits: Sequence[NodeEdit]) -> str:
+        """The operand after its edits. Readers that make the same edits share the nodes."""
+        values = self.graph.constant(name) if name else np.zeros((), np.float32)
+        encoding = None if name in self.graph.outputs else self._added(name)
+        edits = [AddQuantizer(name, encoding), *edits] if encoding else edits
+        if values is not None and edits:
+            return self._constant(name or f"{edits[0].name}_bias", values, edits)
+        for edit in edits:
+            if isinstance(edit, SetCodes):
+                bias = self.quantized(f"{edit.name}_bias", edit.encoding, edit.codes)
+                name = self.emit("Add", [name, bias], f"{name}_biased")
+                continue
+            if isinstance(edit, Rescale):
+                factors = (x if x is None else x.tobytes() for x in (edit.gain, edit.offset))
+                key: Hashable = (name, *factors)
+                make = partial(self.rescaled, name, edit.gain, edit.offset)
+            else:
+                key, make = (name, edit.encoding), partial(self.quantized, name, edit.encoding)
+            name = self._shared[key] = self._shared.get(key) or make()
+        return name
 
-    def _insert(self, name: str, encoding: Encoding, source: str, result: str) -> None:
-        parameters = [
-            self._store(f"{name}_scale", encoding.scale),
-            self._store(f"{name}_zero_point", _typed_zero_point(encoding)),
-        ]
-
-        def emit(op: str, operand: str, output: str) -> str:
-            proto = helper.make_node(
-                op, [operand, *parameters], [output], self._fresh(f"{name}_{op}")
-            )
-            if not encoding.per_tensor:
-                proto.attribute.append(helper.make_attribute("axis", encoding.axis))
-            self.nodes.append(proto)
-            return output
-
-        if (values := self.graph.constant(name)) is None:
-            codes = emit(ops.QUANTIZE, source, self._fresh(f"{name}_quantized"))
-        else:
-            codes = self._store(f"{name}_quantized", encoding.quantize(values))
-        self._rounded[name] = emit(ops.DEQUANTIZE, codes, result)
+    def _constant(self, name: str, values: Array, edits: Sequence[NodeEdit]) -> str:
+        last = edits[-1]
+        if isinstance(last, SetCodes):
+            return self.quantized(name, last.encoding, last.codes)
+        values = folded(values, edits)
+        if isinstance(last, Rescale):
+            return self.store(f"{name}_rescaled", values)
+        key = (name, *edits)
+        if key not in self._shared:
+            self._shared[key] = self.quantized(name, last.encoding, last.encoding.quantize(values))
+        return self._shared[key]
 
     def _quantizer_node(self, node: Node, quantizer: Quantizer) -> None:
         encoding = self._encoding(quantizer)
@@ -174,7 +210,7 @@ class _Lowering:
             codes = encoding.quantize(self.graph.unrounded(quantizer))
             operand = self._replace(quantizer, 0, "quantized", codes)
         elif node.op == ops.QUANTIZE and not encoding.enforces(self._clip(quantizer)):
-            operand = self._clamp(quantizer, operand, self._fresh(f"{quantizer.name}_clamped"))
+            operand = self._clamp(quantizer, operand, self.fresh(f"{quantizer.name}_clamped"))
         if quantizer not in self._parameters:
             names = [self._replace(quantizer, 1, "scale", encoding.scale)]
             if (
@@ -182,7 +218,7 @@ class _Lowering:
                 or encoding.dtype != old.dtype
                 or encoding.zero_point.any()
             ):
-                names += [self._replace(quantizer, 2, "zero_point", _typed_zero_point(encoding))]
+                names += [self._replace(quantizer, 2, "zero_point", encoding.typed_zero_point)]
             self._parameters[quantizer] = names
         proto = _copy(node.proto)
         proto.input[:] = [operand, *self._parameters[quantizer]]
@@ -206,7 +242,7 @@ class _Lowering:
             proto = helper.make_node("Clip", [source], [result], min=clip.low, max=clip.high)
         else:
             dtype = quantizer.encoding.scale.dtype
-            ends = [self._store(f"{result}_limit", np.array(end, dtype)) for end in clip]
+            ends = [self.store(f"{result}_limit", np.array(end, dtype)) for end in clip]
             proto = helper.make_node("Clip", [source, *ends], [result])
         self.nodes.append(proto)
         return result
@@ -222,27 +258,7 @@ class _Lowering:
             if private and name in self.graph.initializers:
                 self.tensors[name] = numpy_helper.from_array(values.reshape(old.shape), name)
                 return name
-        return self._store(f"{quantizer.name}_{suffix}", values)
-
-    def _store(self, stem: str, values: Array) -> str:
-        name = self._fresh(stem)
-        self.tensors[name] = numpy_helper.from_array(values, name)
-        return name
-
-    def _fresh(self, stem: str) -> str:
-        graph, name, count = self.graph, stem, 1
-        while any(
-            name in taken
-            for taken in (self._made, graph.producer, graph.initializers, graph.readers)
-        ):
-            count += 1
-            name = f"{stem}_{count}"
-        self._made.add(name)
-        return name
-
-
-def _typed_zero_point(encoding: Encoding) -> Array:
-    return encoding.zero_point.astype(helper.tensor_dtype_to_np_dtype(encoding.dtype))
+        return self.store(f"{quantizer.name}_{suffix}", values)
 
 
 def _copy(proto: NodeProto) -> NodeProto:

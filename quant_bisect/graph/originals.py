@@ -26,7 +26,7 @@ def missing_clamps(reference: Flow, twin: Flow, matching: Matching) -> dict[Node
         and node.output not in matching.tensors
         and operands[0] in matching.tensors
         and not any(r.op in ops.CLAMPS for r in twin.readers[matching.tensors[operands[0]]])
-        and (bounds := _bounds(reference.graph, node))
+        and (bounds := clamp_bounds(reference.graph, node))
     }
 
 
@@ -54,7 +54,7 @@ def informed(
     return replace(graph, absorbed=absorbed, originals=originals)
 
 
-def _bounds(graph: Graph, clamp: Node) -> Bounds | None:
+def clamp_bounds(graph: Graph, clamp: Node) -> Bounds | None:
     if clamp.op == "Relu":
         return Bounds(0.0)
     ends = []

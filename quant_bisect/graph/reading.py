@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from onnx import GraphProto, NodeProto, TensorProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
 
 from quant_bisect.errors import InputError, listing
 from quant_bisect.graph import ops, storage
@@ -16,8 +16,11 @@ from quant_bisect.graph.model import Graph, Node, Quantizer, Role
 
 
 def read(path: Path) -> Graph:
-    proto, files = storage.load(path)
-    bare = Graph(proto, files, tuple(_sorted_nodes(proto.graph, path)))
+    return interpret(*storage.load(path))
+
+
+def interpret(proto: ModelProto, files: storage.Storage) -> Graph:
+    bare = Graph(proto, files, tuple(_sorted_nodes(proto.graph, files.path)))
     quantizers = {quantizer.name: quantizer for quantizer in _quantizers(bare)}
     graph = replace(bare, quantizers=quantizers)
     absorbed = {q.name: clip for q in graph.activations if (clip := _presumed_clip(q.encoding))}

@@ -119,5 +119,4 @@ class Chain:
 
 
 def _touching(recipe: Recipe, segment: Segment) -> Recipe:
-    edits = recipe.by_name
-    return Recipe(tuple(edits[name] for name in segment.editable if name in edits))
+    return recipe.only(segment.editable, [node.output for node in segment.nodes])
