@@ -1,5 +1,6 @@
 import importlib.util
 import json
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from quant_bisect.graph.reading import read
 from quant_bisect.graph.work import layer_work
 from quant_bisect.runtime.engines import open_engine, require_gpu
 from quant_bisect.targets.half import to_half
-from quant_bisect.targets.tensorrt_engine import Backend, installed_backends
+from quant_bisect.targets.tensorrt_engine import Backend, build_engine, installed_backends
 from tests import oracle
 
 needs_rtx = pytest.mark.skipif(
@@ -189,6 +190,26 @@ def test_timing_without_a_gpu_builds_nothing():
     with pytest.raises(InputError, match="Running an engine needs"):
         build("model.onnx", time=True)
     assert not Path("model.engine").exists()
+
+
+@needs_rtx
+def test_timing_builds_unquantized_twins(quantized, monkeypatch):
+    files, models = quantized(small.plain_cnn()), []
+
+    def building(model, *args, **options):
+        models.append(onnx.load(model).graph)
+        return build_engine(model, *args, **options)
+
+    monkeypatch.setattr("quant_bisect.commands.build.build_engine", building)
+    monkeypatch.setattr("quant_bisect.commands.build.require_gpu", lambda: None)
+    monkeypatch.setattr("quant_bisect.commands.build.open_engine", lambda *_: nullcontext(list))
+    assert list(build(for_tensorrt(files), time=True).latencies_ms) == ["engine", "fp16", "fp32"]
+    weights = [{t.data_type for t in graph.initializer if len(t.dims) == 4} for graph in models]
+    assert weights == [
+        {onnx.TensorProto.INT8},
+        {onnx.TensorProto.FLOAT16},
+        {onnx.TensorProto.FLOAT},
+    ]
 
 
 def test_an_engine_runs_and_is_timed(quantized):

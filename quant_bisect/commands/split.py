@@ -1,7 +1,8 @@
 """`qbisect split`: one cut, with an INT8 head for an NPU and a float tail."""
 
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
@@ -121,19 +122,16 @@ def split(
         progress.stage(f"Measuring {len(cuts)} cuts", len(feeds) * len(cuts))
         outcomes = trials.every_cut(rules, progress)
 
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".") as drafts:
-            saved = None
+        saved = None
+        with _drafts(folder) as drafts:
             while True:  # The saved files can fail a check that the chains just passed.
                 meeting = [asked] if asked else _meeting(outcomes, cosines, threshold)
                 chosen = meeting[-1] if meeting else _most_accurate(outcomes)
                 if chosen is saved:
                     break
                 progress.stage("Checking the saved files", len(feeds))
-                outcomes[chosen], carried = trials.save(chosen, Path(drafts), rules, progress)
+                outcomes[chosen], carried = trials.save(chosen, drafts, rules, progress)
                 saved = chosen
-            for draft in Path(drafts).iterdir():
-                draft.replace(folder / draft.name)
 
     subject = Subject.of(reference, twin, source, outputs)
     return SplitResult(
@@ -163,6 +161,16 @@ def _check_folder(folder: Path, subject: Subject) -> None:
         raise InputError(f"-o {folder} is not a folder. Name one, for {HEAD} and {TAIL}.")
     for path in (folder / HEAD, folder / TAIL):
         subject.check_output(path)
+
+
+@contextmanager
+def _drafts(folder: Path) -> Iterator[Path]:
+    """A place whose files move into the folder together, so a new head never meets an old tail."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".") as drafts:
+        yield Path(drafts)
+        for draft in Path(drafts).iterdir():
+            draft.replace(folder / draft.name)
 
 
 def _cuts(pair: Pair, unfiltered: Pair) -> list[Cut]:
@@ -213,7 +221,7 @@ def _most_accurate(outcomes: Mapping[Cut, Outcome]) -> Cut:
 
 def _rows(
     pair: Pair, outcomes: Mapping[Cut, Outcome], cosines: Mapping[Probe, float], feed: Feed
-) -> Iterable[CutResult]:
+) -> Iterator[CutResult]:
     work = layer_work(pair.reference, {name: value.shape for name, value in feed.items()})
     for cut, outcome in outcomes.items():
         yield CutResult(

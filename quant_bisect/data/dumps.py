@@ -206,7 +206,6 @@ def _value(key: str, value: Any, where: str) -> Any:
         return str(value).replace("\\", "/").removeprefix("./")
     least = 0 if key == "scale" else -math.inf
     if type(value) not in (int, float) or not least < value < math.inf:
-        raise InputError(
-            f"{where}: {key} is {value!r}. Give one {'positive ' * (not least)}number."
-        )
+        kind = "positive number" if key == "scale" else "number"
+        raise InputError(f"{where}: {key} is {value!r}. Give one {kind}, without quotes.")
     return value

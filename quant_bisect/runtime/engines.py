@@ -1,6 +1,9 @@
 """Run a TensorRT engine through Polygraphy. Needs an NVIDIA GPU."""
 
+import ctypes
 import importlib
+import importlib.util
+import os
 import statistics
 import threading
 import time
@@ -26,17 +29,16 @@ _WARM_UP, _TIMED = 10, 50
 
 def require_gpu() -> None:
     try:
-        logger = importlib.import_module("polygraphy.logger").G_LOGGER
-    except ImportError as error:
-        raise InputError("Running an engine needs Polygraphy: pip install polygraphy") from error
-    logger.module_severity = logger.CRITICAL + 1
-    try:
-        importlib.import_module("polygraphy.cuda").Stream().free()
-    except Exception as error:
+        started = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1").cuInit(0) == 0
+    except OSError:
+        started = False
+    if not started:
         raise InputError(
             "Running an engine needs an NVIDIA GPU and its driver, and CUDA does not start here. "
             "Run this command on the machine that the engine is for."
-        ) from error
+        )
+    if not importlib.util.find_spec("polygraphy"):
+        raise InputError("Running an engine needs Polygraphy. Run: pip install polygraphy")
 
 
 @contextmanager
@@ -44,11 +46,10 @@ def open_engine(path: Path, outputs: Sequence[str]) -> Iterator[Session]:
     """A session that returns these outputs, in this order. Threads take turns."""
     require_gpu()
     backend, _runtime, engine = _load(path)
-    vars(importlib.import_module("polygraphy.config"))["USE_TENSORRT_RTX"] = backend is Backend.RTX
     if missing := set(outputs) - set(engine):
         raise InputError(f"{path} has no output {listing(missing)}. Build it from this model.")
     turn = threading.Lock()
-    with importlib.import_module("polygraphy.backend.trt").TrtRunner(engine) as runner:
+    with _polygraphy(backend).TrtRunner(engine) as runner:
 
         def run(feed: Mapping[str, Any]) -> list[Any]:
             with turn:
@@ -84,3 +85,11 @@ def _load(path: Path) -> tuple[Backend, Any, Any]:
         f"{path} does not load here. An engine needs the runtime and the version that built it, "
         "and a GPU that it was built for. Build it again: qbisect build"
     )
+
+
+def _polygraphy(backend: Backend) -> Any:
+    """It chooses its TensorRT once, as its modules are imported."""
+    vars(importlib.import_module("polygraphy.config"))["USE_TENSORRT_RTX"] = backend is Backend.RTX
+    logger = importlib.import_module("polygraphy.logger").G_LOGGER
+    logger.module_severity = logger.CRITICAL + 1
+    return importlib.import_module("polygraphy.backend.trt")
