@@ -16,8 +16,11 @@ if TYPE_CHECKING:
     from quant_bisect.commands.build import BuildCheck, BuildResult, build, check_build
     from quant_bisect.commands.demo import DemoResult, demo
     from quant_bisect.commands.diagnose import DiagnoseResult, diagnose
+    from quant_bisect.commands.fix import FixResult, fix
     from quant_bisect.commands.gate import GateResult, gate
+    from quant_bisect.commands.quantize import QuantizeResult, quantize
     from quant_bisect.commands.recalibrate import Interrupted, RecalibrateResult, recalibrate
+    from quant_bisect.commands.replay import ReplayResult, replay
     from quant_bisect.commands.split import SplitResult, split
     from quant_bisect.commands.trace import TraceResult, trace
     from quant_bisect.report.pages import write_html
@@ -29,6 +32,9 @@ else:
         "commands.build": ("BuildCheck", "BuildResult", "build", "check_build"),
         "commands.demo": ("DemoResult", "demo"),
         "commands.diagnose": ("DiagnoseResult", "diagnose"),
+        "commands.fix": ("FixResult", "fix"),
+        "commands.quantize": ("QuantizeResult", "quantize"),
+        "commands.replay": ("ReplayResult", "replay"),
         "commands.gate": ("GateResult", "gate"),
         "report.pages": ("write_html",),
         "testing": ("assert_gate",),
@@ -50,11 +56,14 @@ __all__ = [
     "Cause",
     "DemoResult",
     "DiagnoseResult",
+    "FixResult",
     "GateResult",
     "InputError",
     "Interrupted",
     "Progress",
+    "QuantizeResult",
     "RecalibrateResult",
+    "ReplayResult",
     "SplitResult",
     "TraceResult",
     "Verdict",
@@ -63,8 +72,11 @@ __all__ = [
     "check_build",
     "demo",
     "diagnose",
+    "fix",
     "gate",
+    "quantize",
     "recalibrate",
+    "replay",
     "split",
     "trace",
     "write_html",

@@ -17,6 +17,7 @@ from quant_bisect.metrics import Array
 from quant_bisect.metrics.embedding import Pool
 from quant_bisect.metrics.objective import Reference
 from quant_bisect.metrics.similarity import Similarity
+from quant_bisect.metrics.task import Reference
 from quant_bisect.progress import Progress
 from quant_bisect.runtime.chain import Chain, Live
 from quant_bisect.runtime.reference import Answers

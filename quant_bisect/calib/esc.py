@@ -4,39 +4,32 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import partial
 
 import numpy as np
 
-from quant_bisect.calib.evolution import Evolution
 from quant_bisect.calib.journal import Journal
 from quant_bisect.calib.layerwise import Error, Fit, LayerError, fit_encoding
 from quant_bisect.calib.readings import Reading, read_groups
+from quant_bisect.calib.search import DIMENSIONS, Search, Strategy, is_gain
 from quant_bisect.graph.encoding import Encoding
 from quant_bisect.graph.groups import Group
 from quant_bisect.graph.model import Graph
 from quant_bisect.graph.recipe import UNCHANGED, Recipe
 from quant_bisect.metrics import Array
 from quant_bisect.metrics.objective import Losses
-from quant_bisect.metrics.paired import standard_error
 from quant_bisect.progress import Progress
 from quant_bisect.runtime.evaluator import Evaluator
 from quant_bisect.runtime.reference import Case
 
 SHORTLIST = 22
 """Groups with the largest local error, whose damage is then measured by switching them off."""
-DIMENSIONS = 14
-SIGMA = 0.4
-"""The first step size, in the logarithm of the scale."""
-HARMLESS_LOSS = 0.005
-"""A model this good is changed only for a clear and consistent gain."""
-LEAST_GAIN, CLEAR_GAIN = 0.02, 0.2
-"""Shares of the validation loss. A gain between them is kept if it is consistent over samples."""
-_TIED = 1e-9
 
 
 class Step(Enum):
     BEFORE = "before"
     CONVERTED = "converted"
+    CALIBRATED = "calibrated"
     MSE = "mse"
     CMA_ES = "cma-es"
 
@@ -113,24 +106,33 @@ class Esc:
         if evaluations and not self.interrupted:
             self._evolve(chosen, evaluations)
 
+    def adopt(self, recipe: Recipe) -> None:
+        """The ranges of another calibrator, whatever they cost."""
+        self._propose(Step.CALIBRATED, [recipe], required=True)
+
     def _evolve(self, groups: Sequence[Group], evaluations: int) -> None:
-        """Scale the most damaging grids about their zero points. Each generation is scored on the
-        next few samples, so that the search cannot learn any of them."""
-        twin, base, evolution = self._evaluator.pair.twin, self.best.recipe, None
+        """Scale the most damaging grids about their zero points."""
+        twin, base, search = self._evaluator.pair.twin, self.best.recipe, None
         self._evaluator.rebase(base)
         with self._interruptible():
             self.searched = self._most_damaging(groups)
-            evolution = Evolution(len(self.searched), SIGMA, self._seed)
-            generations = max(1, evaluations // evolution.population)
-            self._progress.stage("Searching with CMA-ES", generations * evolution.population)
-            for generation in range(generations):
-                recipes = [_scaled(twin, base, self.searched, x) for x in evolution.ask()]
-                losses = self._losses(f"generation {generation}", recipes, self._cases(generation))
-                self.generations.append(tuple(losses.total.mean(axis=1).tolist()))
-                evolution.tell(self.generations[-1])
-                self._progress.advance(len(recipes))
-        if evolution and self.generations:
-            self._propose(Step.CMA_ES, [_scaled(twin, base, self.searched, evolution.mean)])
+            search = Search(
+                Strategy(),
+                len(self.searched),
+                partial(_scaled, twin, base, self.searched),
+                self._losses,
+                self._fit,
+                batch=self._batch,
+                seed=self._seed,
+            )
+            self.generations = search.generations
+            generations = max(1, evaluations // search.population)
+            self._progress.stage("Searching with CMA-ES", generations * search.population)
+            for _ in range(generations):
+                search.step()
+                self._progress.advance(search.population)
+        if search and self.generations:
+            self._propose(Step.CMA_ES, [search.mean])
 
     def _refitted(self, base: Recipe, groups: Sequence[Group]) -> list[Recipe]:
         """One recipe for each way of summing the layers' errors."""
@@ -178,7 +180,8 @@ class Esc:
         self._progress.stage("Finding the most damaging quantizers")
         recipes = [base.switching_off(group.members) for group in shortlist]
         order = np.argsort(
-            self._losses("damage", recipes, self._cases(0)).total.mean(axis=1), kind="stable"
+            self._losses("damage", recipes, self._fit[: self._batch]).total.mean(axis=1),
+            kind="stable",
         )
         return [shortlist[place] for place in order[:DIMENSIONS]]
 
@@ -187,7 +190,7 @@ class Esc:
         key = "" if self.interrupted else step.value
         losses = self._losses(key, recipes, self._choose)
         best = int(losses.total.mean(axis=1).argmin())
-        kept = required or _is_gain(self.best.losses, losses.row(best))
+        kept = required or is_gain(self.best.losses, losses.row(best))
         self.proposals.append(Proposal(step, recipes[best], losses.row(best), kept))
 
     def _losses(self, key: str, recipes: Sequence[Recipe], cases: Sequence[Case]) -> Losses:
@@ -198,33 +201,12 @@ class Esc:
         self._journal.record({key: np.array(losses).tolist()} if key else {})
         return losses
 
-    def _cases(self, turn: int) -> list[Case]:
-        return [self._fit[(turn * self._batch + i) % len(self._fit)] for i in range(self._batch)]
-
     @contextmanager
     def _interruptible(self) -> Iterator[None]:
         try:
             yield
         except KeyboardInterrupt:
             self.interrupted = True
-
-
-def _is_gain(before: Losses, after: Losses) -> bool:
-    """The task metric decides, unless it is tied or gains less than its noise."""
-    gains = before.drops - after.drops
-    if gains.mean() < -_TIED or gains.mean() > standard_error(gains) + _TIED:
-        return bool(gains.mean() > 0)
-    return _is_nearer(before.distances, after.distances)
-
-
-def _is_nearer(before: Array, after: Array) -> bool:
-    """Any change of scale reshuffles the rounding, so a small gain on a few samples may be luck."""
-    gains = before - after
-    noise = 2 * standard_error(gains)
-    needed = np.clip(noise, LEAST_GAIN * before.mean(), CLEAR_GAIN * before.mean())
-    if before.mean() < HARMLESS_LOSS:
-        needed = max(noise, CLEAR_GAIN * before.mean()) if len(gains) > 3 else np.inf
-    return bool(gains.mean() > needed)
 
 
 def _encoding(recipe: Recipe, group: Group) -> Encoding:
@@ -240,16 +222,11 @@ def _is_one_row(graph: Graph, group: Group) -> bool:
     return bool(sizes) and sum(size != 1 for size in sizes[1:]) <= 1 and sizes[0] <= 1
 
 
-def _scaled(graph: Graph, base: Recipe, groups: Sequence[Group], logarithms: Array) -> Recipe:
-    """A grid that stands in for a Clip is never widened past it."""
+def _scaled(graph: Graph, base: Recipe, groups: Sequence[Group], factors: Array) -> Recipe:
     edits = []
-    for group, logarithm in zip(groups, logarithms, strict=True):
-        old = _encoding(base, group)
-        factor = float(np.exp(np.clip(logarithm, 0 if _is_one_row(graph, group) else -5, 5)))
-        new = old.with_scale(old.scale.astype(float) * factor)
-        edits += group.set_to(
-            new if new.enforces(group.clip) or not old.enforces(group.clip) else old
-        )
+    for group, factor in zip(groups, factors.tolist(), strict=True):
+        least = 1.0 if _is_one_row(graph, group) else 0.0
+        edits += group.set_to(_encoding(base, group).stretched(max(factor, least), group.clip))
     return base.then(edits)
 
 

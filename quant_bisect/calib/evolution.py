@@ -11,7 +11,8 @@ from quant_bisect.metrics import Array
 class Evolution:
     """A search that starts at the origin. The same seed and losses give the same candidates."""
 
-    def __init__(self, dimensions: int, sigma: float, seed: int) -> None:
+    def __init__(self, dimensions: int, sigma: float, seed: int, *, diagonal: bool) -> None:
+        """A `diagonal` one learns no correlations and mirrors its samples, for few evaluations."""
         with warnings.catch_warnings(action="ignore"):
             import cma
 
@@ -19,8 +20,8 @@ class Evolution:
         options = {
             "seed": np.nan,
             "randn": lambda *shape: rng.standard_normal(shape),
-            "CMA_diagonal": True,
-            "CMA_mirrors": True,
+            "CMA_diagonal": diagonal,
+            "CMA_mirrors": diagonal,
             "verbose": -10,
             "verb_log": 0,
             "signals_filename": "",

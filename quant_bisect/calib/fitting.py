@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_limits
 
 from quant_bisect.calib.calibrators import Calibrator
 from quant_bisect.calib.design import Design, Gauge, Weight
-from quant_bisect.calib.observer import Observer, Watch
+from quant_bisect.calib.observer import Observer, Watch, with_fill
 from quant_bisect.calib.smoothing import NONE, Fit, Linked, Member, Reader, Smoothing
 from quant_bisect.calib.statistics import Channels
 from quant_bisect.calib.weights import fit_weight
@@ -21,7 +21,6 @@ from quant_bisect.graph.encoding import Bounds
 from quant_bisect.graph.layers import Layer
 from quant_bisect.graph.recipe import Recipe
 from quant_bisect.graph.spans import Span, Spans
-from quant_bisect.metrics.tokens import FILL_IN_SCORES
 from quant_bisect.targets.placement import Placement, Site
 
 FREE, WORTH_A_NODE = 0.95, 0.7
@@ -30,8 +29,6 @@ LEFT_BY_ROUNDING = 0.6
 """The share of the weights' error that compensated rounding usually leaves."""
 WORTH_ROUNDING = 0.15
 """Weights with less than this share of their layers' error are rounded to the nearest."""
-_MASKED_BY = 16
-"""How far under the lowest real score a masked one is held."""
 
 
 class Step(StrEnum):
@@ -84,7 +81,11 @@ class _Fitting:
         """Without smoothing and with it."""
 
     def run(self) -> Fitted:
-        placement, run, progress = self._placement, self._observer.runtime.map, self._observer.progress
+        placement, run, progress = (
+            self._placement,
+            self._observer.runtime.map,
+            self._observer.progress,
+        )
         progress.stage("Smoothing the channels")
         design = Design(placement, [gauge for gauge in run(self._smooth, self._linked()) if gauge])
         seen = self._as_smoothed(design)
@@ -168,11 +169,11 @@ class _Fitting:
         if seen and calibrator:
             bounds, reach = calibrator.bounds(seen, self._form.grid), seen.extremes
         else:
-            fit = self._fits[site][1] if site.axis else Member(channels[site.name]).alone(self._form)
+            fit = (
+                self._fits[site][1] if site.axis else Member(channels[site.name]).alone(self._form)
+            )
             bounds, reach = fit.bounds, fit.extremes
-        if seen and seen.filled:
-            scored = self._observer.flow.depth.get(site.name)
-            bounds = bounds._replace(low=reach.low - _MASKED_BY if scored else FILL_IN_SCORES)
+        bounds = with_fill(bounds, seen, self._observer.flow, site.name) if seen else bounds
         return bounds.within(limits), reach.union(bounds).within(limits)
 
     def _weight(self, design: Design, layer: Layer) -> tuple[Weight, dict[Step, float]]:

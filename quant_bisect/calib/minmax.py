@@ -8,15 +8,12 @@ from onnx import TensorProto
 from quant_bisect.calib.observer import Watcher
 from quant_bisect.data import Feed
 from quant_bisect.graph import ops
-from quant_bisect.graph.blocks import find_blocks
 from quant_bisect.graph.encoding import Bounds, Encoding
 from quant_bisect.graph.flow import Flow
 from quant_bisect.graph.model import Graph, Node
-from quant_bisect.graph.recipe import UNCHANGED, AddQuantizer, Recipe
-from quant_bisect.graph.segments import cut, partition
+from quant_bisect.graph.recipe import AddQuantizer, Recipe
 from quant_bisect.metrics import Array
 from quant_bisect.progress import Progress
-from quant_bisect.runtime.chain import Chain
 from quant_bisect.runtime.sessions import Runtime
 
 _BIASED = frozenset(

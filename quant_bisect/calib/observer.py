@@ -12,7 +12,9 @@ from quant_bisect.calib.smoothing import Smoothing
 from quant_bisect.calib.statistics import Channels, Statistics
 from quant_bisect.data import Feed
 from quant_bisect.graph.blocks import find_blocks
+from quant_bisect.graph.encoding import Bounds
 from quant_bisect.graph.flow import Flow
+from quant_bisect.graph.groups import Group, witness
 from quant_bisect.graph.layers import Layer
 from quant_bisect.graph.recipe import UNCHANGED, Recipe
 from quant_bisect.graph.segments import cut, partition
@@ -24,6 +26,8 @@ from quant_bisect.runtime.sessions import Runtime
 TOKENS = 256
 ROWS_PER_INPUT, FEWEST_ROWS, MOST_ROWS = 3, 1024, 4096
 MOST_ROW_VALUES = 2**24
+_MASKED_BY = 16
+"""How far under the lowest real score a masked one is held."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,16 @@ class Observer:
             self.cache.store(key, statistics)
         return statistics
 
+    def observe_groups(self, groups: Sequence[Group]) -> dict[str, Channels]:
+        """By each group's name, what it sees when no activation is rounded."""
+        graph = self.flow.graph
+        exposed = {group.name: witness(graph, group).outputs[0] for group in groups}
+        watch = Watch(
+            dict.fromkeys(exposed.values()), (), UNCHANGED.switching_off(graph.activations)
+        )
+        channels = self.observe(watch).channels
+        return {name: channels[tensor] for name, tensor in exposed.items()}
+
     def _reduce(self, watch: Watch, live: Live, rng: np.random.Generator, into: Statistics) -> None:
         tokens = math.ceil(TOKENS / len(self.feeds))
         for name, value in ((name, value) for name, value in live.items() if name in watch.axes):
@@ -78,7 +92,9 @@ class Observer:
             if smoothing and axis is not None:
                 smoothed = smoothing.applied(np.moveaxis(value, axis, -1))
                 value, axis = smoothed.astype(np.float32), -1
-            fill = FILL_IN_SCORES if name in self.flow.scores else -MASK_FILL
+            fill = (
+                FILL_IN_SCORES if self.flow.graph.source(name) in self.flow.scores else -MASK_FILL
+            )
             into.channels[name] = Channels.of(
                 value, axis, tokens, rng, fill=fill, counted=self.counted
             )
@@ -107,6 +123,15 @@ class Watcher:
     def watch(self, feed: Feed) -> Iterator[Live]:
         for names, live in zip(self._wanted, self._chain.watch(feed), strict=True):
             yield {name: live[name] for name in names}
+
+
+def with_fill(bounds: Bounds, seen: Channels, flow: Flow, name: str) -> Bounds:
+    """Room for a mask's fill, near enough to leave codes for the rest."""
+    if not seen.filled:
+        return bounds
+    return bounds._replace(
+        low=seen.extremes.low - _MASKED_BY if flow.depth.get(name) else FILL_IN_SCORES
+    )
 
 
 def _rows(layer: Layer) -> int:

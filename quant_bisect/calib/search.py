@@ -33,6 +33,7 @@ class Strategy:
     """Whether a candidate holds the logarithms of factors on the scales, or the factors less 1."""
     racing: bool = True
     """Whether the worse half of a generation is dropped after the first few of its samples."""
+    diagonal: bool = True
 
     def factors(self, candidate: Array) -> Array:
         return np.exp(candidate.clip(-5, 5)) if self.logarithmic else (1 + candidate).clip(0.01)
@@ -54,7 +55,7 @@ class Search:
     ) -> None:
         self._strategy, self._decode, self._measure = strategy, decode, measure
         self._cases, self._batch = cases, min(batch, len(cases))
-        self._evolution = Evolution(dimensions, strategy.sigma, seed)
+        self._evolution = Evolution(dimensions, strategy.sigma, seed, diagonal=strategy.diagonal)
         self.population = self._evolution.population
         self.generations: list[tuple[float, ...]] = []
         """Each candidate's loss, on the samples that it was run on."""
@@ -66,7 +67,9 @@ class Search:
     def step(self) -> None:
         turn = len(self.generations)
         recipes = [self._decode(self._strategy.factors(x)) for x in self._evolution.ask()]
-        cases = [self._cases[(turn * self._batch + i) % len(self._cases)] for i in range(self._batch)]
+        cases = [
+            self._cases[(turn * self._batch + i) % len(self._cases)] for i in range(self._batch)
+        ]
         heat = math.ceil(len(cases) / 3) if self._strategy.racing else len(cases)
         losses = self._measure(f"generation {turn}", recipes, cases[:heat]).total.mean(axis=1)
         ranks = losses.argsort(kind="stable")
@@ -84,14 +87,14 @@ def is_gain(before: Losses, after: Losses) -> bool:
     gains = before.drops - after.drops
     if gains.mean() < -_TIED or gains.mean() > standard_error(gains) + _TIED:
         return bool(gains.mean() > 0)
-    return is_nearer(before.distances, after.distances)
+    return _is_nearer(before.distances, after.distances)
 
 
-def is_nearer(before: Array, after: Array, harmless: float = HARMLESS_LOSS) -> bool:
+def _is_nearer(before: Array, after: Array) -> bool:
     """Any change of scale reshuffles the rounding, so a small gain on a few samples may be luck."""
     gains = before - after
     noise = 2 * standard_error(gains)
     needed = np.clip(noise, LEAST_GAIN * before.mean(), CLEAR_GAIN * before.mean())
-    if before.mean() < harmless:
+    if before.mean() < HARMLESS_LOSS:
         needed = max(noise, CLEAR_GAIN * before.mean()) if len(gains) > 3 else np.inf
     return bool(gains.mean() > needed)

@@ -184,7 +184,7 @@ class Linked:
         bias takes out again. Its size is the one that leaves the least error, and may be zero."""
         tokens = smoothing.applied(self.members[0].seen.tokens)
         grid = self.form.grid(Bounds(float(tokens.min(initial=0)), float(tokens.max(initial=0))))
-        noise = grid.step * rng.uniform(-1, 1, tokens.shape[1]).astype(np.float32)
+        noise = grid.step * (2 * rng.random(smoothing.gain.size, np.float32) - 1)
 
         def error(size: float) -> float:
             noisy = tokens + size * noise
@@ -198,7 +198,7 @@ def _without_each(extremes: Array, pick: np.ufunc) -> Array:
     """The extremes of all the folds, then of all but each. A lone fold has only itself."""
     others = [np.delete(extremes, fold, 0) for fold in range(len(extremes))]
     found = np.stack([pick.reduce(x if len(x) else extremes) for x in (extremes, *others)])
-    return np.nan_to_num(found, posinf=0, neginf=0)
+    return np.where(np.isfinite(found), found, 0)
 
 
 def _clipped(values: Array, end: Array, weights: Array) -> Array:

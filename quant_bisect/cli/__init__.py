@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Sequence
 from enum import IntEnum
 
-from quant_bisect.cli import build, demo, diagnose, gate, recalibrate, split, trace
+from quant_bisect.cli import build, demo, diagnose, fix, gate, quantize, recalibrate, split, trace
 from quant_bisect.errors import InputError
 
 
@@ -65,7 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (demo, trace, diagnose, recalibrate, gate, build, split):
+    for module in (demo, trace, diagnose, recalibrate, fix, quantize, gate, build, split):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)

@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "regression",
         "memory",
         "seed",
+        "provider",
         "threads",
     )
 

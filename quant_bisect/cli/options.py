@@ -41,8 +41,15 @@ def _file_name(text: str) -> str:
 
 def _factor(text: str) -> float:
     if not re.fullmatch(r"[0-9]+(\.[0-9]+)?", text.strip()):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a factor such as 1.5")
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number such as 1.5")
     return float(text)
+
+
+def _seconds(text: str) -> float:
+    time = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?(|s|m|min|h)", text.strip().lower())
+    if not time or not float(time[1]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 90, 90s, 5m or 1h")
+    return float(time[1]) * {"m": 60, "h": 3600}.get(time[2][:1], 1)
 
 
 def _names(text: str) -> list[str]:
@@ -62,7 +69,18 @@ OPTIONS = {
     "samples": Option("N", _at_least(1), "read only the first N samples"),
     "outputs": Option("NAMES", _names, "the outputs to score (default: all that are float)"),
     "per": Option("token|channel", _choice("token", "channel"), "what a cosine is taken over"),
-    "target": Option("ort|tensorrt", _choice("ort", "tensorrt"), "the runtime (default: ort)"),
+    "target": Option("ort|tensorrt|npu", _choice("ort", "tensorrt", "npu"), "default: ort"),
+    "provider": Option(
+        "NAME[:KEY=VALUE,...]", str, "the onnxruntime provider for the quantized model"
+    ),
+    "time_limit": Option("TIME", _seconds, "such as 90, 90s or 5m; buys more trials and CMA-ES"),
+    "shapes": Option("NAME:1x64,...", str, "fix the shapes of dynamic inputs, as an NPU needs"),
+    "calibrator": Option(
+        "max|percentile|entropy|mse|esc",
+        _choice("max", "percentile", "entropy", "mse", "esc"),
+        "how ranges are chosen",
+    ),
+    "percentile": Option("P", _factor, "for that calibrator (default: 99.99)"),
     "task": Option(
         "auto|logits|features|embedding",
         _choice("auto", "logits", "features", "embedding"),

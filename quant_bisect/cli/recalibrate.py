@@ -19,6 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         *options.OBJECTIVE,
         "eval_labels",
         "target",
+        "calibrator",
+        "percentile",
         "evaluations",
         "memory",
         "seed",

@@ -7,9 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from quant_bisect.cli.settings import Arguments
-from quant_bisect.commands.build import BuildCheck, BuildResult
 from quant_bisect.commands.gate import GateResult
-from quant_bisect.commands.split import SplitResult
 from quant_bisect.errors import InputError
 from quant_bisect.files import check_output, write_json, write_text
 from quant_bisect.progress import SILENT, Progress
@@ -52,9 +50,10 @@ class Session:
         for name, path in self._reports.items():
             if name == "json":
                 write_json(path, to_document(self._args.command, result))
-            elif name == "html" and not isinstance(result, BuildResult | BuildCheck | SplitResult):
-                from quant_bisect.report.pages import write_html
+            elif name == "html":
+                from quant_bisect.report.pages import Drawable, write_html
 
+                assert isinstance(result, Drawable)
                 write_html(result, path)
             elif isinstance(result, GateResult):
                 write_text(path, to_markdown(result) if name == "markdown" else to_junit(result))

@@ -8,15 +8,19 @@ from quant_bisect.cli import options
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_models(parser)
     parser.add_argument("--layers", help=f"zoom in to every tensor in: {options.SELECTORS}")
-    parser.add_argument(
-        "--provider",
-        metavar="NAME[:KEY=VALUE,...]",
-        help="run the quantized model on this onnxruntime provider (default: cpu)",
-    )
     parser.add_argument("--dump", metavar="DIR", help="compare the tensors that a device dumped")
     options.add_file(parser, "--html", "also write an offline page")
     options.add_options(
-        parser, "data", "samples", "per", "outputs", "target", "memory", "seed", "threads"
+        parser,
+        "data",
+        "samples",
+        "per",
+        "outputs",
+        "target",
+        "memory",
+        "seed",
+        "provider",
+        "threads",
     )
 
 
@@ -34,7 +38,6 @@ def run(args: argparse.Namespace) -> None:
             given.model,
             given.quantized,
             layers=args.layers,
-            provider=args.provider,
             dump=args.dump,
             progress=progress,
             **given.options,

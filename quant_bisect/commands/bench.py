@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import tempfile
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
@@ -14,6 +15,7 @@ from quant_bisect.commands.criterion import UNLABELLED, Criterion
 from quant_bisect.commands.curves import Curve, trace_curve
 from quant_bisect.data import Feed
 from quant_bisect.data.split import fingerprint
+from quant_bisect.files import staged
 from quant_bisect.graph.lowering import write
 from quant_bisect.graph.pair import Pair
 from quant_bisect.graph.recipe import UNCHANGED, Recipe
@@ -60,6 +62,8 @@ class Bench:
     choose: Sequence[Case]
     progress: Progress
     seed: int = 0
+    also_fitted: Sequence[Feed] = ()
+    """Samples that gave only statistics."""
 
     @classmethod
     def set_up(
@@ -97,7 +101,8 @@ class Bench:
     @cached_property
     def fingerprints(self) -> list[str]:
         """Of the samples that a result depends on."""
-        return sorted({fingerprint(case.feed) for case in (*self.fit, *self.choose)})
+        feeds = [case.feed for case in (*self.fit, *self.choose)]
+        return sorted({*map(fingerprint, [*feeds, *map(self.pair.for_twin, self.also_fitted)])})
 
     def ruined(self, feeds: Sequence[Feed]) -> dict[Case, Feed]:
         """Up to a batch of the samples on which the twin fails outright, among a bounded number."""
@@ -127,11 +132,10 @@ class Bench:
         """Save each recipe and measure the file. The one to `keep` is named if that works."""
         self.progress.stage("Checking the saved file on held-out samples", count)
         runtime, pair = self.runtime, self.pair
-        name, home = (keep[1].name, keep[1].parent) if keep else ("model.onnx", None)
-        if home:
-            home.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=home, prefix=".qbisect-") as folder:
-            files = {recipe: Path(folder, str(n), name) for n, recipe in enumerate(recipes)}
+        with tempfile.TemporaryDirectory() as folder, ExitStack() as saving:
+            files = {recipe: Path(folder, f"{n}.onnx") for n, recipe in enumerate(recipes)}
+            if keep:
+                files[keep[0]] = saving.enter_context(staged(keep[1]))
             for recipe, file in files.items():
                 write(pair.twin, recipe, file, fitted_on=self.fingerprints if recipe.edits else ())
             if keep:
@@ -148,9 +152,6 @@ class Bench:
                 before=before,
                 seed=self.seed,
             )
-            if keep:
-                for file in sorted(files[keep[0]].parent.iterdir(), reverse=True):
-                    file.replace(keep[1].with_name(file.name))
         return dict(zip(files, found, strict=True)), count
 
     def curves(self, recipe: Recipe, feeds: Sequence[Feed]) -> dict[str, Curve]:

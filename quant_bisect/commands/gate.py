@@ -1,7 +1,8 @@
 """`qbisect gate`: may this quantized file be merged?"""
 
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -25,6 +26,7 @@ from quant_bisect.errors import InputError, listing, one_of, suggestion
 from quant_bisect.files import StrPath, check_output, sha256
 from quant_bisect.graph.model import Graph
 from quant_bisect.graph.pair import Pair, pair_up
+from quant_bisect.graph.reading import read
 from quant_bisect.graph.selectors import select
 from quant_bisect.metrics.custom import Function
 from quant_bisect.metrics.embedding import Pool
@@ -32,8 +34,11 @@ from quant_bisect.metrics.objective import Distance
 from quant_bisect.metrics.paired import FEWEST_SAMPLES
 from quant_bisect.metrics.task import TaskScore
 from quant_bisect.progress import SILENT, Progress
+from quant_bisect.runtime.engines import open_engine
 from quant_bisect.runtime.kernels import environment, integer_share
 from quant_bisect.runtime.sessions import RunError, Runtime
+
+_ENGINES = (".engine", ".plan", ".trt")
 
 
 @dataclass(frozen=True)
@@ -83,6 +88,7 @@ def gate(
     baseline: StrPath | None = None,
     save_baseline: StrPath | None = None,
     regression: float = 2.0,
+    provider: str | None = None,
     curves: bool = False,
     seed: int = 0,
     threads: int | None = None,
@@ -93,18 +99,25 @@ def gate(
 
     With a `baseline`, it must also be no worse than that; `regression` is the growth of the loss
     that must not go unseen. A pass costs one run of each model for each sample.
-    `metric` is another name for an `objective` that is a function.
+    `quantized` may be a TensorRT engine, if there is a GPU. `metric` is another name for an
+    `objective` that is a function.
     """
     task, pool = one_of(Task, task, "task"), one_of(Pool, pool, "pool")
     if not 1 < regression < 1e6:
         raise InputError(f"--regression is {regression}. Give a factor above 1, such as 2.")
     criterion = Criterion.of(_either(objective, metric), labels, vocabulary, blank, word_delimiter)
-    reference, twin = open_pair(model, quantized, Path(workdir))
+    engine = Path(quantized) if quantized and Path(quantized).suffix in _ENGINES else None
+    reference, twin = (
+        [read(Path(model))] * 2 if engine else open_pair(model, quantized, Path(workdir))
+    )
     pair = pair_up(reference, twin, outputs)
     rules = Limits.parse(limits or {})
     by_block = _block_limits(pair, rules)
     source = _samples(reference, twin, data, samples, criterion)
     subject = Subject.of(reference, twin, source, outputs, criterion)
+    if engine:
+        _check_engine(engine, baseline or save_baseline or by_block or provider)
+        subject = replace(subject, quantized=engine, files=(*subject.files, engine))
     old = None if baseline is None else Baseline.load(Path(baseline))
     keep = None if save_baseline is None else Path(save_baseline)
     if keep:
@@ -112,18 +125,23 @@ def gate(
 
     layouts = [task.reading(probe.layout) for probe in pair.finals]
     scoring = Scoring(pair, task, pool, criterion.objective(pair, layouts, pool))
-    with Runtime(threads) as runtime:
+    with Runtime(threads, provider) as runtime, ExitStack() as opened:
+        if engine:
+            session = opened.enter_context(open_engine(engine, reference.outputs))
+        else:
+            session = runtime.open_file(twin.path)
         progress.stage("Running both models", source.count)
-        scoring.run(runtime, source, old.traced if old else (), seed, progress)
+        scoring.run(runtime, session, source, old.traced if old else (), progress)
+        scoring.finish(seed)
         found = _Evidence(list(scoring.checks(rules)), old)
         if old or keep:
             found = found.compared(_measure(runtime, pair, scoring, task, pool), regression)
-        if not found.passed or by_block or curves or keep:
+        if not engine and (not found.passed or by_block or curves or keep):
             progress.stage("Tracing")
             found = found.traced(runtime, pair, scoring, by_block)
 
     saved = found.save(keep)
-    notices = [WEIGHTS_UNSEEN.format(reference.path)] if twin is reference else []
+    notices = [WEIGHTS_UNSEEN.format(reference.path)] if twin is reference and not engine else []
     notices += _notices(scoring, task, spared=keep != saved, saved=saved is not None)
     return _result(subject, pair, scoring, found, saved, notices)
 
@@ -206,8 +224,26 @@ def _result(
         baseline_cosines={label: 1 - error for label, error in old.blocks.items()} if old else {},
         saved_baseline=saved,
         notices=tuple(notices),
-        next_command=subject.towards_engine(pair.twin) if passed else subject.command("diagnose"),
+        next_command=_next(subject, pair, passed=passed),
     )
+
+
+def _next(subject: Subject, pair: Pair, *, passed: bool) -> str:
+    if subject.quantized.suffix not in _ENGINES:
+        return subject.towards_engine(pair.twin) if passed else subject.command("diagnose")
+    if passed:
+        return shlex.join(["trtexec", f"--loadEngine={subject.quantized}"])
+    return subject.command("fix", "--target", "tensorrt", quantized=subject.model)
+
+
+def _check_engine(engine: Path, inner_option: object) -> None:
+    if not engine.is_file():
+        raise InputError(f"{engine} does not exist. Build it first: qbisect build")
+    if inner_option:
+        raise InputError(
+            f"{engine} is judged by its outputs alone. Leave out baselines, limits on blocks and "
+            "--provider, or gate the ONNX file that it was built from."
+        )
 
 
 def _either(objective: str | Function, metric: Function | str | None) -> str | Function:
@@ -258,7 +294,7 @@ def _measure(runtime: Runtime, pair: Pair, scoring: Scoring, task: Task, pool: P
     graphs = {"float": pair.reference.graph, "quantized": pair.twin}
     return Baseline(
         models={name: " ".join(map(sha256, g.storage.files)) for name, g in graphs.items()},
-        environment=environment(),
+        environment=environment(runtime),
         data=baselines.data_hash(scoring.read),
         samples=len(scoring.read),
         scored=_scored(pair, task, pool, scoring.objective.distance),

@@ -2,30 +2,34 @@
 
 import hashlib
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
 from quant_bisect.analysis.verdict import shortfalls
-from quant_bisect.calib.esc import HARMLESS_LOSS, Esc, Step
+from quant_bisect.calib.cache import StatisticsCache
+from quant_bisect.calib.calibrators import Calibrator, Method
+from quant_bisect.calib.esc import Esc, Step
 from quant_bisect.calib.journal import Journal
+from quant_bisect.calib.observer import Observer, with_fill
+from quant_bisect.calib.search import HARMLESS_LOSS
 from quant_bisect.commands import WORKDIR
 from quant_bisect.commands.bench import Bench, Score
 from quant_bisect.commands.criterion import Criterion
 from quant_bisect.commands.curves import Curve
+from quant_bisect.commands.material import Material
 from quant_bisect.commands.subject import (
     WEIGHTS_UNSEEN,
     Subject,
-    find_samples,
     open_pair,
 )
-from quant_bisect.data import Feed
 from quant_bisect.data.sources import Data
-from quant_bisect.data.split import fingerprint, split
+from quant_bisect.data.split import fingerprint
 from quant_bisect.errors import InputError, listing, one_of
 from quant_bisect.files import StrPath, sha256
-from quant_bisect.graph.encoding import Bounds
+from quant_bisect.graph.encoding import Bounds, Encoding
 from quant_bisect.graph.groups import Group, find_groups
 from quant_bisect.graph.model import Graph
 from quant_bisect.graph.pair import Pair, pair_up
@@ -62,6 +66,9 @@ class RecalibrateResult:
     """The twin itself, if nothing was gained and the default name holds an earlier repair."""
     layers: str
     target: Target
+    calibrator: Method
+    converted: bool
+    """Whether the target needed other types or zero points."""
     objective: str
     stages: tuple[Stage, ...]
     changes: tuple[Change, ...]
@@ -110,6 +117,8 @@ def recalibrate(
     word_delimiter: str | None = None,
     eval_labels: StrPath | None = None,
     target: Target | str = Target.ORT,
+    calibrator: Method | str = Method.ESC,
+    percentile: float = 99.99,
     evaluations: int = 100,
     curves: bool = False,
     memory: int = DEFAULT_MEMORY,
@@ -120,29 +129,24 @@ def recalibrate(
 ) -> RecalibrateResult:
     """Fit the activation scales in `layers` again, by MSE and then CMA-ES, and save the model.
 
+    Another `calibrator` sets them from the tensors' distributions, whether or not that helps.
     CMA-ES tries about `evaluations` candidates. An unfinished search is kept in `workdir`, and a
     call with the same arguments resumes it. With `curves`, it also traces before and after.
     """
-    target = one_of(Target, target, "target")
+    target, method = one_of(Target, target, "target"), Calibrator.of(calibrator, percentile)
     criterion = Criterion.of(objective, labels, vocabulary, blank, word_delimiter)
     reference, twin = open_pair(model, quantized, Path(workdir))
     pair = pair_up(reference, twin, outputs)
     tunable = _tunable(pair.twin)
     chosen = _chosen(pair, tunable, layers)
     conversion = _conversion(pair.twin, target)
-    source = find_samples(reference, data, samples, criterion)
-    if source is None:
-        subject = Subject(reference.path, twin.path, None, judging=criterion.options)
-        command = subject.command("recalibrate", "--layers", layers, "--data", "samples.npz")
-        raise InputError(f"Scales can only be fitted to real samples. Run: {command}")
-    extra = None
-    if eval_data is not None:
-        extra = criterion.other_samples(eval_data, reference.inputs, eval_labels)
-    subject = Subject.of(reference, twin, source, outputs, criterion)
+    again = (twin.path, "recalibrate", "--layers", layers)
+    material = Material.open(reference, criterion, (data, samples), (eval_data, eval_labels), again)
+    subject = Subject.of(reference, twin, material.source, outputs, criterion)
     path = subject.free_name("recal") if output is None else Path(output)
-    subject.check_output(path, *(extra.files if extra else ()))
+    subject.check_output(path, *material.extra_files)
 
-    parts = split(source, seed, report=extra is None)
+    parts = material.split(seed)
     with Runtime(threads) as runtime:
         bench = Bench.set_up(
             runtime,
@@ -160,22 +164,23 @@ def recalibrate(
         esc = _start(bench, journal, memory, seed)
         if warning := _damage_elsewhere(esc, chosen, tunable, layers):
             progress.notice(warning)
-        esc.run(
-            conversion, [g for g in tunable if g.name in conversion.by_name], chosen, evaluations
-        )
+        converted = [group for group in tunable if group.name in conversion.by_name]
+        if method.method is Method.ESC:
+            esc.run(conversion, converted, chosen, evaluations)
+        else:
+            bench = replace(bench, also_fitted=parts.fit)
+            esc.adopt(_calibrated(bench, method, conversion, [*chosen, *converted], Path(workdir)))
         best = esc.best.recipe
         if esc.interrupted and not best.edits:
             raise KeyboardInterrupt
 
         held = bench.held_out(parts.report)
-        report = _unseen(extra, pair, set(bench.fingerprints)) if extra else held
+        report = material.report(pair, held, bench.fingerprints)
         if not best.edits and output is None and path.exists():
             path = twin.path
         keep = None if path is twin.path else (best, path)
         recipes = [proposal.recipe for proposal in esc.proposals]
-        accuracies, held_out = bench.check(
-            recipes, report, extra.count if extra else len(held), keep
-        )
+        accuracies, held_out = bench.check(recipes, *report, keep)
         traces = bench.curves(best, held or parts.choose) if curves else {}
 
     stages = tuple(
@@ -196,6 +201,8 @@ def recalibrate(
         output=path,
         layers=layers,
         target=target,
+        calibrator=method.method,
+        converted=bool(conversion.edits),
         objective=bench.objective.name,
         stages=stages,
         changes=_changes(pair, esc.best.recipe),
@@ -235,6 +242,8 @@ def _chosen(pair: Pair, tunable: Sequence[Group], layers: str) -> list[Group]:
 
 
 def _conversion(twin: Graph, target: Target) -> Recipe:
+    if target is Target.NPU:
+        raise InputError("New scales cannot make a graph fit an NPU. Run: qbisect fix --target npu")
     if target is not Target.TENSORRT:
         return UNCHANGED
     if nodes := twin.integer_operators:
@@ -248,6 +257,33 @@ def _conversion(twin: Graph, target: Target) -> Recipe:
             "Export the model with opset 13 or later, and quantize that."
         )
     return tensorrt_rules.conversion(twin)
+
+
+def _calibrated(
+    bench: Bench, calibrator: Calibrator, base: Recipe, groups: Sequence[Group], workdir: Path
+) -> Recipe:
+    """Every group is observed, so that the statistics serve any --layers."""
+    pair, graph = bench.pair, bench.pair.twin
+    feeds = [pair.for_twin(feed) for feed in bench.also_fitted]
+    cache = StatisticsCache(workdir, graph, feeds)
+    observer = Observer(
+        bench.runtime, pair.twin_flow, feeds, bench.seed, bench.progress, True, cache
+    )
+    seen = observer.observe_groups(find_groups(graph))
+
+    def fit(group: Group) -> Encoding:
+        old = base.encoding(group.members[0]) or group.members[0].encoding
+        bounds = calibrator.bounds(channels := seen[group.name], partial(_like, old))
+        return _like(
+            old, with_fill(bounds, channels, pair.twin_flow, group.name).within(group.clip)
+        )
+
+    fits = zip(groups, bench.runtime.map(fit, groups), strict=True)
+    return base.then(edit for group, encoding in fits for edit in group.set_to(encoding))
+
+
+def _like(old: Encoding, bounds: Bounds) -> Encoding:
+    return old.covering(*bounds, symmetric=old.symmetric)
 
 
 def _start(bench: Bench, journal: Journal, memory: int, seed: int) -> Esc:
@@ -297,16 +333,6 @@ def _damage_elsewhere(
     )
 
 
-def _unseen(feeds: Iterable[Feed], pair: Pair, used: set[str]) -> Iterable[Feed]:
-    found = False
-    for feed in feeds:
-        if fingerprint(pair.for_twin(feed)) not in used:
-            found = True
-            yield feed
-    if not found:
-        raise InputError("Every sample of --eval-data was fitted on. Give it other samples.")
-
-
 def _changes(pair: Pair, recipe: Recipe) -> tuple[Change, ...]:
     moves = []
     for quantizer in pair.twin.activations:
@@ -323,4 +349,4 @@ def _next(subject: Subject, path: Path, *, healthy: bool, partial: bool) -> str:
         return subject.command("recalibrate", "--layers", ALL, quantized=path)
     if healthy:
         return subject.towards_engine(read(path))
-    return subject.command("diagnose", quantized=path)
+    return subject.command("fix", quantized=path)

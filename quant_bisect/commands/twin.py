@@ -1,20 +1,17 @@
 """Quantize a model that has no twin, so that there is something to look at."""
 
-import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-
-from onnx import ModelProto, version_converter
 
 from quant_bisect.calib.minmax import max_calibration
 from quant_bisect.data import Feed
 from quant_bisect.data.sources import Samples
 from quant_bisect.data.split import fingerprint, split
 from quant_bisect.errors import InputError
-from quant_bisect.graph import storage
 from quant_bisect.graph.lowering import write
 from quant_bisect.graph.model import Graph
+from quant_bisect.graph.preparing import with_opset
 from quant_bisect.graph.reading import read
 from quant_bisect.progress import Progress
 from quant_bisect.runtime.sessions import Runtime
@@ -41,17 +38,17 @@ def make_twin(
     if parts.choose is not parts.fit:
         unseen = [*parts.report, *parts.choose, *parts.fit[CALIBRATION_SAMPLES:]]
     progress.stage("Quantizing", len(seen))
-    with tempfile.TemporaryDirectory() as folder:
-        graph = _with_qdq_opset(runtime, reference, Path(folder))
-        recipe = max_calibration(
-            runtime, graph, seen, progress, symmetric=target is Target.TENSORRT
+    graph = reference
+    if graph.opset < _FIRST_QDQ_OPSET:
+        runtime.open_file(graph.path)  # The converter takes only models that are sound.
+        graph = with_opset(graph, _FIRST_QDQ_OPSET + 1)
+    recipe = max_calibration(runtime, graph, seen, progress, symmetric=target is Target.TENSORRT)
+    if not recipe.edits:
+        raise InputError(
+            f"{reference.path} has no twin beside it, and no float32 layer that qbisect can "
+            "quantize. Give the quantized file as a second argument."
         )
-        if not recipe.edits:
-            raise InputError(
-                f"{reference.path} has no twin beside it, and no float32 layer that qbisect can "
-                "quantize. Give the quantized file as a second argument."
-            )
-        write(graph, recipe, path, fitted_on=map(fingerprint, seen))
+    write(graph, recipe, path, fitted_on=map(fingerprint, seen))
     traced = (
         "The same sample is used again, so the figures are in-sample"
         if parts.in_sample
@@ -62,20 +59,3 @@ def make_twin(
         f"Max calibration on {len(seen)} of the samples. {traced}."
     )
     return read(path), replace(samples, feeds=unseen, count=len(unseen)), notice
-
-
-def _with_qdq_opset(runtime: Runtime, graph: Graph, folder: Path) -> Graph:
-    if graph.opset >= _FIRST_QDQ_OPSET:
-        return graph
-    runtime.open_file(graph.path)  # The converter takes only models that are sound.
-    model = ModelProto()
-    model.CopyFrom(graph.proto)
-    try:
-        model = version_converter.convert_version(model, _FIRST_QDQ_OPSET + 1)
-    except (RuntimeError, version_converter.ConvertError) as error:
-        raise InputError(
-            f"{graph.path} has opset {graph.opset}, which has no Q/DQ, and cannot be converted. "
-            "Export it with opset 13 or later."
-        ) from error
-    storage.save(model, graph.storage, folder / "converted.onnx")
-    return read(folder / "converted.onnx")

@@ -1,6 +1,7 @@
 """New nodes and initializers for a graph, under names that it does not use."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
@@ -34,9 +35,9 @@ class Draft:
         self.tensors[name] = numpy_helper.from_array(np.asarray(values), name)
         return name
 
-    def emit(self, op: str, inputs: Sequence[str], stem: str, **attributes: int) -> str:
+    def emit(self, op: str, inputs: Sequence[str], stem: str, **attributes: Any) -> str:
         result, name = self.fresh(stem), self.fresh(f"{stem}_{op}")
-        self.nodes.append(helper.make_node(op, inputs, [result], name, None, None, **attributes))
+        self.nodes.append(helper.make_node(op, inputs, [result], name, **attributes))
         return result
 
     def rescaled(self, name: str, gain: Array | None, offset: Array | None) -> str:

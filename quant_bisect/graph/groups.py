@@ -51,6 +51,12 @@ def find_groups(graph: Graph) -> list[Group]:
     return [_group(graph, quantizers) for quantizers in members.values()]
 
 
+def witness(graph: Graph, group: Group) -> Quantizer:
+    """The member that sees all the group's values."""
+    producers = ((member, graph.producer.get(member.tensor)) for member in group.members)
+    return next((m for m, node in producers if node and node.op == "Concat"), group.members[0])
+
+
 def bias_factors(graph: Graph, bias: Quantizer) -> tuple[Quantizer, Quantizer] | None:
     """The input and weight quantizers whose scales multiply to an int32 bias's scale."""
     readers = graph.readers.get(bias.outputs[0], [])

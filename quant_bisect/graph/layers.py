@@ -65,7 +65,7 @@ class Layer:
     @property
     def weight_axis(self) -> int:
         """The axis of the weight's output channels."""
-        return _weight_axis(self.node)
+        return weight_axis(self.node)
 
     @property
     def groups(self) -> int:
@@ -142,7 +142,7 @@ def find_layers(flow: Flow) -> Iterator[Layer]:
         weight = graph.constant(name) if name == node.input(1) else None
         if weight is None or weight.dtype != np.float32 or not _is_plain(node, weight):
             continue
-        count = weight.shape[_weight_axis(node)]
+        count = weight.shape[weight_axis(node)]
         place = _added_bias(graph, node, count) if node.op == "MatMul" else Operand(node.output, 2)
         given = graph.producer[place.name].input(place.place) if place else ""
         bias = graph.constant(given) if given else np.zeros(count, np.float32)
@@ -150,7 +150,8 @@ def find_layers(flow: Flow) -> Iterator[Layer]:
             yield Layer(node, weight, place, bias.ravel())
 
 
-def _weight_axis(node: Node) -> int:
+def weight_axis(node: Node) -> int:
+    """Where a Conv, Gemm or MatMul has its weight's output channels."""
     return int(node.op != "Conv" and not node.attribute("transB"))
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
 
 from quant_bisect.graph import ops, provenance, storage
 from quant_bisect.graph.draft import Draft
@@ -35,7 +35,12 @@ def write(graph: Graph, recipe: Recipe, path: Path, *, fitted_on: Iterable[str] 
     described = [
         v for v in body.value_info if v.name not in unused and v.name not in lowered.retyped
     ]
-    parts = {"node": lowered.nodes, "initializer": initializers, "input": inputs, "value_info": described}
+    parts = {
+        "node": lowered.nodes,
+        "initializer": initializers,
+        "input": inputs,
+        "value_info": described,
+    }
     for field, content in parts.items():
         body.ClearField(field)
         getattr(body, field).extend(content)

@@ -28,6 +28,10 @@ class Storage:
     folder: Path
     files: tuple[Path, ...]
 
+    @property
+    def size(self) -> int:
+        return sum(file.stat().st_size for file in self.files)
+
     def raw(self, tensor: TensorProto) -> Array:
         """A read-only map of an external tensor's bytes."""
         place = _place(tensor)

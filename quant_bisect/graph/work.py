@@ -28,11 +28,27 @@ def layer_work(flow: Flow, inputs: Mapping[str, Shape] | None = None) -> dict[No
     }
 
 
+def product_work(flow: Flow, inputs: Mapping[str, Shape]) -> dict[Node, Work]:
+    """For each layer, and each product of two activations whose shapes are known."""
+    shapes, work = tensor_shapes(flow.graph, inputs), layer_work(flow, inputs)
+    products = (node for node in flow.operands if node.op == "MatMul" and node not in work)
+    return work | {
+        node: Work(0, macs)
+        for node in products
+        if node.inputs[1] in shapes and (macs := _macs(node, node.inputs[1], shapes))
+    }
+
+
 def share(work: Mapping[Node, Work], nodes: Iterable[Node]) -> float:
     """These nodes' part of the multiply-accumulates or, if some are unknown, of the weights."""
     known = all(cost.macs is not None for cost in work.values())
     sizes = {layer: (cost.macs or 0) if known else cost.weights for layer, cost in work.items()}
     return sum(sizes.get(node, 0) for node in set(nodes)) / max(sum(sizes.values()), 1)
+
+
+def weight_share(work: Mapping[Node, Work], nodes: Iterable[Node]) -> float:
+    own = sum(work[node].weights for node in set(nodes) if node in work)
+    return own / max(sum(cost.weights for cost in work.values()), 1)
 
 
 def _macs(layer: Node, weight: str, shapes: Mapping[str, Shape]) -> int | None:

@@ -11,8 +11,11 @@ from typing import Any
 
 from quant_bisect.commands.build import BuildCheck, BuildResult
 from quant_bisect.commands.diagnose import DiagnoseResult
+from quant_bisect.commands.fix import FixResult
 from quant_bisect.commands.gate import GateResult
+from quant_bisect.commands.quantize import QuantizeResult
 from quant_bisect.commands.recalibrate import RecalibrateResult
+from quant_bisect.commands.replay import ReplayResult
 from quant_bisect.commands.split import SplitResult
 from quant_bisect.commands.trace import TraceResult
 from quant_bisect.files import sha256
@@ -28,6 +31,9 @@ Result = (
     | BuildResult
     | BuildCheck
     | SplitResult
+    | FixResult
+    | QuantizeResult
+    | ReplayResult
 )
 
 

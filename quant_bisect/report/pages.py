@@ -7,23 +7,25 @@ from quant_bisect.analysis.verdict import Verdict
 from quant_bisect.commands.bench import Score
 from quant_bisect.commands.curves import Curve
 from quant_bisect.commands.diagnose import DiagnoseResult
+from quant_bisect.commands.fix import FixResult
 from quant_bisect.commands.gate import GateResult
 from quant_bisect.commands.recalibrate import RecalibrateResult
 from quant_bisect.commands.trace import TraceResult
 from quant_bisect.errors import listing
 from quant_bisect.files import StrPath, check_output, write_text
-from quant_bisect.report import charts, device, diagnose, gate, recalibrate, trace
+from quant_bisect.report import charts, device, diagnose, fix, gate, recalibrate, trace
 from quant_bisect.report.page import Page
-from quant_bisect.report.terminal import count, decibels, percent
+from quant_bisect.report.terminal import count, decibels, percent, task_rows
 
-Drawable = TraceResult | DiagnoseResult | RecalibrateResult | GateResult
+Drawable = TraceResult | DiagnoseResult | RecalibrateResult | FixResult | GateResult
 _RANGES_SHOWN = 12
 
 
 def write_html(result: Drawable, path: StrPath) -> None:
     """Save a result as one offline page. Ask the command for `curves` to have them drawn."""
     check_output(Path(path), result.subject.files, ".html")
-    page = Page(f"{result.subject.quantized.name} against {result.subject.model.name}")
+    judged = result.output if isinstance(result, FixResult) else result.subject.quantized
+    page = Page(f"{judged.name} against {result.subject.model.name}")
     match result:
         case TraceResult():
             _trace(page, result)
@@ -31,6 +33,8 @@ def write_html(result: Drawable, path: StrPath) -> None:
             _diagnosis(page, result)
         case RecalibrateResult():
             _recalibration(page, result)
+        case FixResult():
+            _fix(page, result)
         case GateResult():
             _gate(page, result)
     page.heading("Next")
@@ -109,6 +113,22 @@ def _recalibration(page: Page, result: RecalibrateResult) -> None:
         page.text("Each generation is scored on other samples.", "aside")
 
 
+def _fix(page: Page, result: FixResult) -> None:
+    page.text(fix.outcome(result).plain, "good" if result.met else "bad")
+    _scores(page, result.held_out, fix.scores(result))
+    page.table((result.output.name, ""), ((fact, "") for fact in fix.facts(result)))
+    if result.gains:
+        page.heading("What each step gained")
+        page.table(fix.GAIN_COLUMNS, ((row, "") for row in fix.gain_rows(result)))
+    if result.spared:
+        page.heading(fix.spared_title(result))
+        page.table(
+            ("tensor", *fix.SPARED_COLUMNS), ((fix.spared_row(x), "") for x in result.spared)
+        )
+    page.heading("The default gate")
+    page.table(gate.COLUMNS, ((gate.cells(c), "" if c.passed else "bad") for c in result.checks))
+
+
 def _gate(page: Page, result: GateResult) -> None:
     page.text(gate.headline(result), "good" if result.passed else "bad")
     for remark in gate.remarks(result):
@@ -118,6 +138,7 @@ def _gate(page: Page, result: GateResult) -> None:
 
 
 def _scores(page: Page, samples: int, scores: Iterable[tuple[str, Score]]) -> None:
+    scores = list(scores)
     rows = [
         (
             (title, f"{s.cosine:.4f}", decibels(s.sqnr_db), f"{s.norm_ratio:.2f}", percent(s.top1)),
@@ -130,6 +151,8 @@ def _scores(page: Page, samples: int, scores: Iterable[tuple[str, Score]]) -> No
             (count(samples, "sample"), "cosine", "SQNR", "norm", "top-1" * bool(rows[0][0][-1])),
             rows,
         )
+    if tasks := task_rows(scores):
+        page.table(tasks[0], ((row, "") for row in tasks[1:]))
 
 
 def _curves(

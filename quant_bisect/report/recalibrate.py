@@ -14,6 +14,7 @@ from quant_bisect.report.terminal import count, plain, printable
 TITLES = {
     Step.BEFORE: "before",
     Step.CONVERTED: "for TensorRT",
+    Step.CALIBRATED: "recalibrated",
     Step.MSE: "after MSE",
     Step.CMA_ES: "after CMA-ES",
 }
@@ -32,7 +33,7 @@ def show_recalibration(console: Console, result: RecalibrateResult) -> None:
     if result.changes:
         console.print(_changes(result))
         console.print()
-    if any(stage.step is Step.CONVERTED for stage in result.stages):
+    if result.converted:
         console.print("Converted for TensorRT: symmetric int8, float biases, scales fitted again.")
     console.print(outcome(result))
     for notice in result.notices:

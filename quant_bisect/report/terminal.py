@@ -85,19 +85,27 @@ def points(value: float, interval: tuple[float, float]) -> str:
     return f"{round(value, 1) + 0.0:.1f} ({low:.1f} to {high:.1f})"
 
 
-def show_task(console: Console, rows: Sequence[tuple[str, Score]]) -> None:
-    """The task metric of the float model and of each of these, if there were labels."""
+def task_rows(rows: Sequence[tuple[str, Score]]) -> list[tuple[str, ...]]:
+    """If there were labels: a heading, the float model's task metric, and each of these."""
     tasks: list[tuple[str, TaskScore]] = [(name, s.task) for name, s in rows if s.task]
     if not tasks:
-        return
+        return []
     first, gains = tasks[0][1], any(task.gain_interval for _, task in tasks)
-    grid = table("", printable(first.name), "lost (95% interval)", "regained" * gains)
-    grid.add_row("float", f"{first.float_model:.1f}")
+    found = [("", printable(first.name), "lost (95% interval)", "regained" * gains)]
+    found.append(("float", f"{first.float_model:.1f}", "", ""))
     for name, task in tasks:
         gain = points(task.gain or 0.0, task.gain_interval) if task.gain_interval else ""
-        grid.add_row(name, f"{task.value:.1f}", points(task.drop, task.drop_interval), gain)
-    console.print()
-    console.print(grid)
+        found.append((name, f"{task.value:.1f}", points(task.drop, task.drop_interval), gain))
+    return list(found)
+
+
+def show_task(console: Console, rows: Sequence[tuple[str, Score]]) -> None:
+    if found := task_rows(rows):
+        grid = table(*found[0])
+        for row in found[1:]:
+            grid.add_row(*row)
+        console.print()
+        console.print(grid)
 
 
 def show_notice(console: Console, text: str) -> None:

@@ -38,6 +38,8 @@ class Evaluator:
         segments = cut(pair.twin, ends, [()] * (len(ends) - 1) + [self._outputs])
         self._base = Chain.of(runtime, pair.twin, segments, UNCHANGED, literal=literal)
         self._boundaries = _Boundaries(memory)
+        self.runs = 0
+        """How many times a recipe was measured on a case."""
 
     def rebase(self, recipe: Recipe) -> None:
         """Make trials near this recipe cheap."""
@@ -60,6 +62,7 @@ class Evaluator:
 
         Recipes run side by side, each built in its own lane. Any left over share the lanes.
         """
+        self.runs += len(recipes) * len(cases)
         whole = len(recipes) - len(recipes) % self.runtime.lanes
         shared = {row: self._base.edited(recipes[row]) for row in range(whole, len(recipes))}
         jobs = [(row, range(len(cases))) for row in range(whole)]

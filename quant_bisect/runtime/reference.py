@@ -111,7 +111,7 @@ def measure_files(
 
     Gains in the task metric are against the file at `before`.
     """
-    sessions = [_open_somehow(runtime, path) for path in paths]
+    sessions = [open_somehow(runtime, path) for path in paths]
     places = [pair.twin.outputs.index(name) for name in judged_outputs(pair, objective)]
 
     def run(session: Session, case: Case) -> list[Array]:
@@ -144,7 +144,7 @@ def measure_files(
     return [replace(total, loss=total.loss / count, task=task) for total, task in tasks], count
 
 
-def _open_somehow(runtime: Runtime, path: Path) -> Session:
+def open_somehow(runtime: Runtime, path: Path) -> Session:
     try:
         return runtime.open_file(path)
     except InputError:

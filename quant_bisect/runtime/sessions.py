@@ -46,11 +46,13 @@ class Runtime:
     With a `provider`, whole files and `deployed` parts run on it, wholly and one at a time.
     """
 
-    def __init__(self, threads: int | None = None, provider: str | None = None) -> None:
+    def __init__(
+        self, threads: int | None = None, provider: str | None = None, *, lanes: int = MOST_LANES
+    ) -> None:
         self.provider = CPU if provider is None else Provider.parse(provider)
         self._device = threading.Semaphore()
         cores = threads or _cores()
-        self.lanes = min(cores, MOST_LANES)
+        self.lanes = min(cores, lanes)
         self._threads = min(cores // self.lanes, MOST_THREADS_PER_LANE)
         self._free_lanes = threading.Semaphore(self.lanes)
         self._workers = ThreadPoolExecutor(self.lanes)

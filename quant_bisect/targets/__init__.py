@@ -6,3 +6,4 @@ from enum import StrEnum
 class Target(StrEnum):
     ORT = "ort"
     TENSORRT = "tensorrt"
+    NPU = "npu"

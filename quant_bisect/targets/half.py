@@ -8,14 +8,15 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnx.inliner
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, version_converter
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
 from quant_bisect.errors import InputError, listing
 from quant_bisect.graph import ops, storage
 from quant_bisect.graph.flow import Flow
 from quant_bisect.graph.lowering import write
 from quant_bisect.graph.model import Graph, Node, Quantizer, Role
-from quant_bisect.graph.reading import read, reads
+from quant_bisect.graph.preparing import with_opset
+from quant_bisect.graph.reading import interpret, read, reads
 from quant_bisect.graph.recipe import UNCHANGED
 
 LARGEST = float(np.finfo(np.float16).max)
@@ -37,7 +38,7 @@ def to_half(model: Path, output: Path, keep: Collection[str] = ()) -> None:
     graph = read(model)
     if unknown := set(keep) - {node.name for node in graph.nodes}:
         raise InputError(f"{model} has no node {listing(sorted(unknown))} to keep in FP32.")
-    if sum(file.stat().st_size for file in graph.storage.files) > storage.SINGLE_FILE_BYTES:
+    if graph.storage.size > storage.SINGLE_FILE_BYTES:
         raise InputError(f"{model} is over 2 GB, too large to convert. Export it in FP16.")
     kept = {node.name for node in _kept(graph, set(keep))}
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
@@ -99,14 +100,7 @@ def _prepared(graph: Graph, kept: Collection[str]) -> ModelProto:
     model.ir_version = max(model.ir_version, 9)
     model = onnx.inliner.inline_local_functions(model) if model.functions else model
     if graph.quantizers and graph.opset < _FIRST_OPSET:
-        try:
-            model = version_converter.convert_version(model, _FIRST_OPSET)
-        except (RuntimeError, version_converter.ConvertError) as error:
-            raise InputError(
-                f"Q/DQ in FP16 needs opset {_FIRST_OPSET}, and {graph.path} cannot be converted "
-                f"from {graph.opset}. Export it with opset {_FIRST_OPSET} or later."
-            ) from error
-        helper.set_model_props(model, {p.key: p.value for p in graph.proto.metadata_props})
+        model = with_opset(interpret(model, graph.storage), _FIRST_OPSET).proto
     return onnx.shape_inference.infer_shapes(model)
 
 

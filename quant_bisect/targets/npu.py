@@ -63,6 +63,16 @@ def on_every_tensor(flow: Flow, layers: Sequence[Layer], form: Form) -> Placemen
     )
 
 
+def decode_tail(flow: Flow, placement: Placement) -> list[Kernel]:
+    """The kernels that come after every layer."""
+    results = {layer.result for layer in placement.inputs}
+    needed = results | {layer.output for layer in flow.weights}
+    for node in reversed(flow.operands):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(flow.operands[node])
+    return [kernel for kernel in placement.kernels if needed.isdisjoint(kernel.nodes[0].outputs)]
+
+
 def value_places(graph: Graph, node: Node) -> list[int]:
     """The operands that hold floats to compute with, as opposed to shapes, limits or factors."""
     names = node.inputs[:1] if node.op in _ONE_VALUE else node.inputs

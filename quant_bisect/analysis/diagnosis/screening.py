@@ -10,8 +10,7 @@ from quant_bisect.analysis.diagnosis.saturation import Kernel, Saturation, kerne
 from quant_bisect.data import Feed
 from quant_bisect.graph import ops
 from quant_bisect.graph.flow import Flow
-from quant_bisect.graph.groups import Group
-from quant_bisect.graph.model import Graph, Quantizer
+from quant_bisect.graph.groups import Group, witness
 from quant_bisect.graph.pair import Pair
 from quant_bisect.graph.recipe import Recipe
 from quant_bisect.graph.segments import cut
@@ -51,12 +50,6 @@ class _Seen:
     mixtures: dict[str, Array] = field(default_factory=dict)
     errors: dict[Kernel, Saturation] = field(default_factory=dict)
     volume: int = 0
-
-
-def witness(graph: Graph, group: Group) -> Quantizer:
-    """The member that sees all the group's values."""
-    producers = ((member, graph.producer.get(member.tensor)) for member in group.members)
-    return next((m for m, node in producers if node and node.op == "Concat"), group.members[0])
 
 
 def screen(

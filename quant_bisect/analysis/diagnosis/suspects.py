@@ -10,10 +10,10 @@ import numpy as np
 
 from quant_bisect.analysis.diagnosis.findings import Cause
 from quant_bisect.analysis.diagnosis.outliers import Lineage, is_spiky
-from quant_bisect.analysis.diagnosis.screening import Screen, is_masked, witness
+from quant_bisect.analysis.diagnosis.screening import Screen, is_masked
 from quant_bisect.graph import ops
 from quant_bisect.graph.encoding import Encoding
-from quant_bisect.graph.groups import Group
+from quant_bisect.graph.groups import Group, witness
 from quant_bisect.graph.model import Graph, Quantizer, Role
 from quant_bisect.graph.pair import Pair
 from quant_bisect.metrics import Array

@@ -1,13 +1,15 @@
 """Run both files on every sample, and reduce the outputs to checks."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from statistics import fmean
 
 import numpy as np
 
 from quant_bisect.analysis.gate.limits import Check, Limits, OutputLimits
 from quant_bisect.analysis.gate.tally import Tally, Task, agreement
-from quant_bisect.data import LABELS, Feed
+from quant_bisect.data import Feed
 from quant_bisect.data.split import fingerprint
 from quant_bisect.errors import InputError
 from quant_bisect.graph.pair import Pair
@@ -17,23 +19,13 @@ from quant_bisect.metrics.classes import IncidentalTopOne, TopOne
 from quant_bisect.metrics.custom import Custom
 from quant_bisect.metrics.embedding import Pool
 from quant_bisect.metrics.objective import Distance, Objective
-from quant_bisect.metrics.task import MarkBook, TaskMetric, TaskScore
+from quant_bisect.metrics.task import MarkBook, Reference, TaskMetric, TaskScore
 from quant_bisect.progress import Progress
-from quant_bisect.runtime.reference import Answers, Case
-from quant_bisect.runtime.sessions import RunError, Runtime
+from quant_bisect.runtime.reference import Accuracy, Answers, Case
+from quant_bisect.runtime.sessions import RunError, Runtime, Session
 
 TRACED = 4
 """How many samples are kept for a trace."""
-
-
-@dataclass(frozen=True)
-class _Run:
-    sample: int
-    fingerprint: str
-    feed: Feed
-    case: Case
-    outputs: Mapping[str, Array]
-    """The twin's, by the float model's names."""
 
 
 class Scoring:
@@ -57,44 +49,50 @@ class Scoring:
     def run(
         self,
         runtime: Runtime,
+        session: Session,
         feeds: Iterable[Feed],
         keep: Collection[str],
-        seed: int,
         progress: Progress,
     ) -> None:
         """Samples that the twin was fitted on are left out. Those in `keep` can be traced."""
         pair, seen = self._pair, fitted_on(self._pair.twin.proto)
-        answers, session = Answers(runtime, pair), runtime.open_file(pair.twin.path)
-        names = {**pair.outputs, **pair.discrete_outputs}
+        answers, shipped = Answers(runtime, pair), partial(shipped_outputs, pair, session)
 
-        def shipped(feed: Feed) -> Iterator[dict[str, Array]]:
-            try:
-                results = dict(zip(pair.twin.outputs, session(pair.for_twin(feed)), strict=True))
-            except RunError:
-                results = dict.fromkeys(pair.twin.outputs, np.full((), np.nan))
-            yield {ours: results[theirs] for ours, theirs in names.items()}
+        def both(job: tuple[int, Feed]) -> tuple[int, Feed, Case, list[Array]]:
+            return *job, *next(runtime.abreast(map(answers.case, job[1:]), map(shipped, job[1:])))
 
-        def both(job: tuple[int, str, Feed]) -> _Run:
-            case, outputs = next(runtime.abreast(map(answers.case, job[2:]), shipped(job[2])))
-            return _Run(*job, case, outputs)
-
-        def unseen() -> Iterator[tuple[int, str, Feed]]:
+        def unseen() -> Iterator[tuple[int, Feed]]:
             for sample, feed in enumerate(feeds):
                 self.read.append(fingerprint(pair.for_twin(feed)))
                 if self.read[-1] in seen:
                     progress.advance()
                 else:
-                    yield sample, self.read[-1], feed
+                    yield sample, feed
 
-        for run in runtime.map(both, unseen()):
-            self._add(run)
-            self._keep(run, keep)
+        for sample, feed, case, outputs in runtime.map(both, unseen()):
+            self.add(sample, case.reference, outputs)
+            self._keep(sample, feed, keep)
             progress.advance()
         if not self.judged:
             raise InputError(
                 f"{pair.twin.path} was fitted on all {len(self.read)} of these samples, so none is "
                 "left to judge it on. Give other samples with --data."
             )
+
+    def add(self, sample: int, reference: Reference, outputs: Sequence[Array]) -> None:
+        """The twin's scored outputs, which its discrete ones may follow."""
+        self.judged.append(sample)
+        for tally, expected, actual in zip(self.tallies, reference.outputs, outputs, strict=False):
+            tally.add(sample, expected, actual, reference.keys)
+        discrete = zip(reference.discrete, outputs[len(self.tallies) :], strict=False)
+        for counts, (expected, actual) in zip(self._discrete.values(), discrete, strict=False):
+            same = int((actual == expected).sum()) if actual.shape == expected.shape else 0
+            counts[:] = counts[0] + expected.size - same, counts[1] + expected.size
+        self.labelled |= reference.label is not None
+        self.distances.append(self.objective.loss(reference, outputs))
+        self._book.add(self.objective.marks(reference, outputs))
+
+    def finish(self, seed: int) -> None:
         for tally in self.tallies:
             tally.flush()
         if all(tally.empty for tally in self.tallies):
@@ -114,6 +112,9 @@ class Scoring:
         if self.task and self.objective.metric:
             yield _drop(self.objective.metric, self.task, limits.default.max_drop)
 
+    def accuracy(self) -> Accuracy:
+        return Accuracy([tally.whole for tally in self.tallies], fmean(self.distances), self.task)
+
     def losses(self) -> dict[str, float]:
         """By fingerprint, each sample's mean loss over the outputs."""
         means = self.distances
@@ -129,28 +130,22 @@ class Scoring:
             return {self.read[sample]: feed for _, sample, feed in self._worst}
         return self._asked or self._lowest
 
-    def _add(self, run: _Run) -> None:
-        reference = run.case.reference
-        self.judged.append(run.sample)
-        for tally, expected in zip(self.tallies, reference.outputs, strict=True):
-            tally.add(run.sample, expected, run.outputs[tally.name], reference.keys)
-        for (name, counts), expected in zip(
-            self._discrete.items(), reference.discrete, strict=True
-        ):
-            actual = run.outputs[name]
-            same = int((actual == expected).sum()) if actual.shape == expected.shape else 0
-            counts[:] = counts[0] + expected.size - same, counts[1] + expected.size
-        self.labelled |= LABELS in run.feed
-        outputs = [run.outputs[name] for name in (*(t.name for t in self.tallies), *self._discrete)]
-        self.distances.append(self.objective.loss(reference, outputs))
-        self._book.add(self.objective.marks(reference, outputs))
-
-    def _keep(self, run: _Run, asked: Collection[str]) -> None:
-        if run.fingerprint in asked:
-            self._asked[run.fingerprint] = run.feed
-        self._lowest = dict(sorted({**self._lowest, run.fingerprint: run.feed}.items())[:TRACED])
-        latest = self.distances[-1], run.sample, run.feed
+    def _keep(self, sample: int, feed: Feed, asked: Collection[str]) -> None:
+        if (mark := self.read[sample]) in asked:
+            self._asked[mark] = feed
+        self._lowest = dict(sorted({**self._lowest, mark: feed}.items())[:TRACED])
+        latest = self.distances[-1], sample, feed
         self._worst = sorted([*self._worst, latest], reverse=True)[:TRACED]
+
+
+def shipped_outputs(pair: Pair, session: Session, feed: Feed) -> list[Array]:
+    """A whole twin's scored outputs, then its discrete ones. They are NaN if it cannot run."""
+    names = [*(probe.twin for probe in pair.finals), *pair.discrete_outputs.values()]
+    try:
+        results = dict(zip(pair.twin.outputs, session(pair.for_twin(feed)), strict=True))
+    except RunError:
+        return [np.full((), np.nan)] * len(names)
+    return [results[name] for name in names]
 
 
 def _drop(metric: TaskMetric, score: TaskScore, limit: float) -> Check:

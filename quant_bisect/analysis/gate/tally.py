@@ -35,7 +35,7 @@ class Tally:
     def __init__(self, name: str, layout: Layout, task: Task, pooling: Pool) -> None:
         self.name, self.layout = name, task.reading(layout)
         self._pooling = pooling if task is Task.EMBEDDING else None
-        self._whole = Similarity()
+        self.whole = Similarity()
         self._slices: dict[Slice, Similarity] | None = None
         self._waiting: list[tuple[int, Array, Array, Array | None]] = []
         self._vectors: list[tuple[Array, Array]] = []
@@ -82,7 +82,7 @@ class Tally:
             room = max(0, MOST_EMBEDDINGS - len(self._vectors))
             self._vectors += zip(reference[:room], actual[:room], strict=True)
         seen = layout.similarity(reference, actual, keys, sample)
-        self._whole += seen
+        self.whole += seen
         self._classes = as_tokens(reference, layout.axis).shape[-1]
         loss = 0.0 if layout.logits else compare(reference, actual, layout.axis, keys).distance()
         for part in (part for part in slices if part.fits(reference)):
@@ -100,7 +100,7 @@ class Tally:
         return np.asarray(np.maximum(loss, noise / np.maximum(size, floors)))
 
     def checks(self, limits: OutputLimits, samples: list[int]) -> Iterator[Check]:
-        name, whole = self.name, self._whole
+        name, whole = self.name, self.whole
         first = f"first in sample {self._ruined[0]}" if self._ruined else ""
         yield Check.up_to("samples not finite", name, len(self._ruined), 0, first)
         if not whole.tokens:
@@ -139,7 +139,7 @@ class Tally:
 
     @property
     def empty(self) -> bool:
-        return not self._whole.tokens and not self._ruined
+        return not self.whole.tokens and not self._ruined
 
 
 def agreement(name: str, output: str, changed: int, total: int, limit: float) -> Check:

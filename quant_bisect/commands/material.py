@@ -1,0 +1,70 @@
+"""The samples of a command that fits something, divided by what they may be used for."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from quant_bisect.commands.criterion import Criterion
+from quant_bisect.commands.subject import Subject, find_samples
+from quant_bisect.data import Feed
+from quant_bisect.data.sources import Data, Samples
+from quant_bisect.data.split import Split, fingerprint, split
+from quant_bisect.errors import InputError
+from quant_bisect.files import StrPath
+from quant_bisect.graph.model import Graph
+from quant_bisect.graph.pair import Pair
+
+
+@dataclass(frozen=True)
+class Material:
+    source: Samples
+    extra: Samples | None
+    """Those of `--eval-data`, which only report."""
+
+    @classmethod
+    def open(
+        cls,
+        graph: Graph,
+        criterion: Criterion,
+        data: tuple[Data | None, int | None],
+        eval_data: tuple[Data | None, StrPath | None],
+        again: tuple[Path, str, *tuple[str, ...]],
+    ) -> Material:
+        """`data` comes with its limit, and `eval_data` with its labels. `again` is the quantized
+        file and the command, for the message if there is no data."""
+        source = find_samples(graph, *data, criterion)
+        if source is None:
+            subject = Subject(graph.path, again[0], None, judging=criterion.options)
+            command = subject.command(*again[1:], "--data", "samples.npz")
+            raise InputError(f"Scales can only be fitted to real samples. Run: {command}")
+        others, labels = eval_data
+        extra = None if others is None else criterion.other_samples(others, graph.inputs, labels)
+        return cls(source, extra)
+
+    @property
+    def extra_files(self) -> tuple[Path, ...]:
+        return self.extra.files if self.extra else ()
+
+    def split(self, seed: int) -> Split:
+        return split(self.source, seed, report=self.extra is None)
+
+    def report(
+        self, pair: Pair, held: Collection[Feed], used: Collection[str]
+    ) -> tuple[Iterable[Feed], int | None]:
+        """The samples to report on, and their number: the `held` ones, or else those of
+        `--eval-data` whose fingerprints were not `used`."""
+        if self.extra is None:
+            return held, len(held)
+        return _unseen(self.extra, pair, used), self.extra.count
+
+
+def _unseen(feeds: Iterable[Feed], pair: Pair, used: Collection[str]) -> Iterator[Feed]:
+    found = False
+    for feed in feeds:
+        if fingerprint(pair.for_twin(feed)) not in used:
+            found = True
+            yield feed
+    if not found:
+        raise InputError("Every sample of --eval-data was fitted on. Give it other samples.")

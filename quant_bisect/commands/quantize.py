@@ -1,0 +1,227 @@
+"""`qbisect quantize`: a plain QDQ model, with a named calibrator."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from pathlib import Path
+
+from quant_bisect.analysis.verdict import shortfalls
+from quant_bisect.calib import paper
+from quant_bisect.calib.cache import StatisticsCache
+from quant_bisect.calib.calibrators import Calibrator, Method
+from quant_bisect.calib.esc import Esc
+from quant_bisect.calib.fitting import Moves, fit_design
+from quant_bisect.calib.journal import Journal
+from quant_bisect.calib.observer import Observer
+from quant_bisect.commands import WORKDIR
+from quant_bisect.commands.bench import Bench, Score
+from quant_bisect.commands.criterion import Criterion
+from quant_bisect.commands.material import Material
+from quant_bisect.commands.repair import layers_of
+from quant_bisect.commands.scheme import Scheme, Tensors
+from quant_bisect.commands.subject import Subject
+from quant_bisect.data.sources import Data
+from quant_bisect.data.split import fingerprint
+from quant_bisect.errors import InputError, one_of
+from quant_bisect.files import StrPath
+from quant_bisect.graph.flow import Flow
+from quant_bisect.graph.groups import find_groups
+from quant_bisect.graph.lowering import write
+from quant_bisect.graph.model import Graph
+from quant_bisect.graph.pair import pair_up
+from quant_bisect.graph.preparing import with_opset
+from quant_bisect.graph.provenance import fitted_on
+from quant_bisect.graph.reading import read
+from quant_bisect.graph.recipe import UNCHANGED, Recipe
+from quant_bisect.metrics.custom import Function
+from quant_bisect.progress import SILENT, Progress
+from quant_bisect.runtime.evaluator import DEFAULT_MEMORY, Evaluator
+from quant_bisect.runtime.sessions import Runtime
+
+
+class Preset(StrEnum):
+    PAPER = "paper"
+
+
+@dataclass(frozen=True)
+class QuantizeResult:
+    subject: Subject
+    output: Path
+    scheme: Scheme
+    calibrator: Method
+    preset: Preset | None
+    additions: tuple[str, ...]
+    """Of `smoothquant`, `bias-correction`, `rounding` and `noisyquant`."""
+    score: Score
+    shortfalls: tuple[str, ...]
+    """The figures that keep it from being healthy."""
+    quantizers: int
+    evaluations: int
+    passes: int
+    """The runs of a candidate on a sample, from whichever block it first differs in."""
+    fitted: int
+    held_out: int
+    in_sample: bool
+    notices: tuple[str, ...]
+    next_command: str
+
+
+def quantize(
+    model: StrPath,
+    *,
+    data: Data | None = None,
+    eval_data: Data | None = None,
+    samples: int | None = None,
+    output: StrPath | None = None,
+    outputs: Sequence[str] = (),
+    calibrator: Method | str | None = None,
+    percentile: float = 99.99,
+    bits: int = 8,
+    weight_bits: int | None = None,
+    activation_bits: int | None = None,
+    symmetric: bool = False,
+    per_channel: bool = True,
+    tensors: Tensors | str | None = None,
+    smoothquant: bool = False,
+    bias_correction: bool = False,
+    rounding: bool = False,
+    noisyquant: bool = False,
+    preset: Preset | str | None = None,
+    evaluations: int = 100,
+    objective: str | Function = "cosine",
+    labels: StrPath | None = None,
+    vocabulary: StrPath | None = None,
+    blank: str | int | None = None,
+    word_delimiter: str | None = None,
+    eval_labels: StrPath | None = None,
+    memory: int = DEFAULT_MEMORY,
+    seed: int = 0,
+    threads: int | None = None,
+    workdir: StrPath = WORKDIR,
+    progress: Progress = SILENT,
+) -> QuantizeResult:
+    """By default MSE ranges on the weighted operators. Statistics are kept in `workdir`, so that
+    another calibrator on the same model and samples needs no second pass."""
+    criterion = Criterion.of(objective, labels, vocabulary, blank, word_delimiter)
+    named = None if preset is None else one_of(Preset, preset, "preset")
+    if named:
+        _check_paper(criterion, calibrator, tensors)
+        calibrator, tensors, symmetric = Method.ESC, Tensors.ALL, True
+    chosen = Calibrator.of(calibrator or Method.MSE, percentile)
+    scope = one_of(Tensors, tensors or Tensors.WEIGHTED, "tensors")
+    widths = (bits if own is None else own for own in (weight_bits, activation_bits))
+    scheme = Scheme(next(widths), next(widths), symmetric, per_channel, scope)
+    moves = Moves(smoothquant, bias_correction, rounding, noisyquant, chosen)
+
+    given = _float_model(Path(model))
+    graph = with_opset(given, scheme.opset)
+    again = (given.path, "quantize")
+    material = Material.open(given, criterion, (data, samples), (eval_data, eval_labels), again)
+    subject = Subject.of(given, given, material.source, outputs, criterion)
+    path = subject.free_name("quant") if output is None else Path(output)
+    subject.check_output(path, *material.extra_files)
+    float_pair = pair_up(graph, graph, outputs)
+    parts = material.split(seed)
+    pool = parts.fit if parts.choose is parts.fit else [*parts.fit, *parts.choose]
+
+    with Runtime(threads) as runtime, tempfile.TemporaryDirectory() as folder:
+        feeds = [float_pair.for_twin(feed) for feed in pool]
+        cache = StatisticsCache(Path(workdir), given, feeds)
+        observer = Observer(runtime, float_pair.twin_flow, feeds, seed, progress, True, cache)
+        twin = _calibrated(observer, scheme, moves, Path(folder, path.name))
+        pair = pair_up(graph, twin, outputs, any_weights=True)
+        searching = chosen.method is Method.ESC
+        bench = Bench.set_up(
+            runtime,
+            pair,
+            *((parts.fit, parts.choose) if searching and not preset else (pool, pool)),
+            least=min(paper.SAMPLES, len(pool)) if preset else 2,
+            batches=paper.SAMPLES if preset else 4 if searching else 1,
+            progress=progress,
+            criterion=criterion,
+            seed=seed,
+        )
+        evaluator = Evaluator(runtime, pair, bench.objective, memory)
+        recipe, tried = UNCHANGED, 0
+        if preset:
+            recipe, tried = paper.calibrate(evaluator, bench.fit[: paper.SAMPLES], seed, progress)
+        elif searching:
+            recipe, tried = _searched(bench, evaluator, evaluations)
+        report = material.report(pair, bench.held_out(parts.report), fitted_on(twin.proto))
+        accuracies, held_out = bench.check([recipe], *report, (recipe, path))
+
+    score, wanting = Score.of(accuracies[recipe]), shortfalls(accuracies[recipe].outputs)
+    added = {
+        "smoothquant": smoothquant,
+        "bias-correction": bias_correction,
+        "rounding": rounding,
+        "noisyquant": noisyquant,
+    }
+    few = f"The paper fits on {paper.SAMPLES} samples, and there were {len(pool)}."
+    return QuantizeResult(
+        subject=subject,
+        output=path,
+        scheme=scheme,
+        calibrator=chosen.method,
+        preset=named,
+        additions=tuple(name for name, used in added.items() if used),
+        score=score,
+        shortfalls=tuple(wanting),
+        quantizers=len(twin.quantizers),
+        evaluations=tried,
+        passes=evaluator.runs,
+        fitted=len(pool),
+        held_out=held_out,
+        in_sample=parts.in_sample,
+        notices=(
+            *[few] * bool(preset and len(pool) < paper.SAMPLES),
+            *criterion.notices(score.task),
+        ),
+        next_command=subject.command("diagnose" if wanting else "gate", quantized=path),
+    )
+
+
+def _float_model(path: Path) -> Graph:
+    graph = read(path)
+    if graph.quantized:
+        raise InputError(
+            f"{path} is already quantized. Give the float model, or run `qbisect recalibrate`."
+        )
+    layers_of(Flow(graph))
+    return graph
+
+
+def _check_paper(criterion: Criterion, calibrator: object, tensors: object) -> None:
+    if calibrator not in (None, Method.ESC) or tensors not in (None, Tensors.ALL):
+        raise InputError("--preset paper sets --calibrator and --tensors. Leave them out.")
+    if criterion.metric is None:
+        raise InputError(
+            "The paper's recipe minimises a task's error. Give labels, and an --objective such as "
+            "accuracy or wer; or use --calibrator esc, which needs none."
+        )
+
+
+def _calibrated(observer: Observer, scheme: Scheme, moves: Moves, path: Path) -> Graph:
+    flow = observer.flow
+    placement = scheme.placement(flow, layers_of(flow))
+    moves = replace(moves, new_operators=scheme.tensors is Tensors.WEIGHTED)
+    recipe = fit_design(observer, placement, moves).design.running(placement.kernels)
+    write(flow.graph, recipe, path, fitted_on=map(fingerprint, observer.feeds))
+    return read(path)
+
+
+def _searched(bench: Bench, evaluator: Evaluator, evaluations: int) -> tuple[Recipe, int]:
+    esc = Esc(
+        evaluator,
+        bench.fit,
+        bench.choose,
+        batch=bench.batch,
+        seed=bench.seed,
+        journal=Journal(),
+        progress=bench.progress,
+    )
+    esc.run(UNCHANGED, [], find_groups(bench.pair.twin), evaluations)
+    if esc.interrupted:
+        raise KeyboardInterrupt
+    return esc.best.recipe, sum(map(len, esc.generations))

@@ -1,0 +1,284 @@
+"""The stages of `fix`, from a float model or from the user's quantized file, to a recipe."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import fmean
+from typing import TypeVar
+
+from quant_bisect.calib.fitting import Fitted, Moves, Step, fit_design
+from quant_bisect.calib.goal import Goal
+from quant_bisect.calib.minimal import FewestEdits
+from quant_bisect.calib.observer import Observer
+from quant_bisect.calib.planner import Planner
+from quant_bisect.calib.remedies import FloatIslands, Remedies, Scaled, Widening
+from quant_bisect.calib.whole import Whole
+from quant_bisect.commands.bench import Bench
+from quant_bisect.commands.criterion import Criterion
+from quant_bisect.commands.effort import Effort
+from quant_bisect.data import Feed
+from quant_bisect.data.split import Split, fingerprint
+from quant_bisect.errors import InputError
+from quant_bisect.graph.flow import Flow
+from quant_bisect.graph.layers import Layer, find_layers
+from quant_bisect.graph.model import Node
+from quant_bisect.graph.pair import Pair
+from quant_bisect.graph.recipe import UNCHANGED, Recipe
+from quant_bisect.graph.work import Work, product_work
+from quant_bisect.progress import Progress
+from quant_bisect.runtime.evaluator import Evaluator
+from quant_bisect.runtime.kernels import saturates
+from quant_bisect.runtime.sessions import Runtime
+from quant_bisect.targets import Target, npu, placement, tensorrt_rules
+
+T = TypeVar("T")
+
+TOKENS_IF_UNKNOWN = 256
+TOO_COARSE = 5e-4
+"""If 16 bits cost a model's decode more than this, it is left float."""
+
+
+@dataclass(frozen=True)
+class Wish:
+    """What `fix` was asked for."""
+
+    target: Target
+    goal: Goal
+    minimal: bool
+    portable: bool
+    fp16: bool
+    deadline: float | None
+    memory: int
+    seed: int
+
+    def __post_init__(self) -> None:
+        if self.fp16 and self.target is not Target.TENSORRT:
+            raise InputError("--fp16 is for an engine. Add --target tensorrt.")
+        if self.portable and (self.minimal or self.target is not Target.ORT):
+            raise InputError(
+                "--portable quantizes afresh for a CPU. Leave out --minimal and --target."
+            )
+        if self.minimal and self.target is Target.NPU:
+            raise InputError("An NPU needs every operator quantized its own way. Drop --minimal.")
+
+
+@dataclass(frozen=True)
+class Gain:
+    """The error after a step. A `local` one is the layers' mean, relative to their outputs, and
+    follows from the statistics. The others are the objective's distance at the final output."""
+
+    step: str
+    error: float
+    local: bool
+    kept: bool = True
+
+
+@dataclass(frozen=True)
+class Spared:
+    tensor: str
+    block: str
+    remedy: str
+    """`float`, `16-bit`, `off`, `per-channel` or `new range`."""
+    damage: float
+    """The loss that it was estimated to cause."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    recipe: Recipe
+    gains: Sequence[Gain] = ()
+    spared: Sequence[Spared] = ()
+    integer: Sequence[Node] = ()
+    """The operators that are meant to run in integers."""
+    wide: tuple[int, int] | None = None
+    """For an NPU, the activation quantizers at 16 bits, and all of them."""
+    float_tail: Sequence[Node] = ()
+    unsupported: Sequence[Node] = ()
+    needs_vnni: bool = False
+    evaluations: int = 0
+
+
+@dataclass(frozen=True)
+class Repair:
+    bench: Bench
+    feeds: Sequence[Feed]
+    """For the statistics."""
+    wish: Wish
+    effort: Effort
+    work: Mapping[Node, Work]
+
+    @classmethod
+    def set_up(
+        cls,
+        runtime: Runtime,
+        pair: Pair,
+        criterion: Criterion,
+        parts: Split,
+        wish: Wish,
+        progress: Progress,
+    ) -> Repair:
+        """A quick repair needs the float model's answers for only one batch of trials."""
+        if not wish.minimal:
+            layers_of(pair.twin_flow)
+        thorough = wish.goal.given or wish.minimal or wish.deadline
+        both = parts.fit if parts.choose is parts.fit else [*parts.choose, *parts.fit]
+        start = time.monotonic()
+        bench = Bench.set_up(
+            runtime,
+            pair,
+            *((parts.fit, parts.choose) if thorough else (both, both)),
+            least=1,
+            batches=4 if thorough else 1,
+            progress=progress,
+            criterion=criterion,
+            seed=wish.seed,
+        )
+        pace = (time.monotonic() - start) / len({*bench.fit, *bench.choose})
+        spare = [] if parts.choose is parts.fit else parts.choose[len(bench.choose) :]
+        feeds = [pair.for_twin(feed) for feed in (*parts.fit, *spare)]
+        usual = sorted(feeds, key=lambda feed: sum(x.size for x in feed.values()))[len(feeds) // 2]
+        work = product_work(pair.twin_flow, {name: value.shape for name, value in usual.items()})
+        macs = sum(cost.macs or TOKENS_IF_UNKNOWN * cost.weights for cost in work.values())
+        effort = Effort.of(macs, pace, wish.deadline)
+        return cls(bench, feeds[: effort.samples], wish, effort, work)
+
+    @cached_property
+    def fingerprints(self) -> list[str]:
+        return sorted({*self.bench.fingerprints, *map(fingerprint, self.feeds)})
+
+    def plan(self, reserve: int) -> Plan:
+        """A search leaves time for `reserve` passes."""
+        return self._minimal() if self.wish.minimal else self._from_float(reserve)
+
+    def _minimal(self) -> Plan:
+        """Quantizers are tried as written, so that fusions cannot change between trials."""
+        pair, tensorrt = self.bench.pair, self.wish.target is Target.TENSORRT
+        required = tensorrt_rules.conversion(pair.twin) if tensorrt else UNCHANGED
+        remedies = FewestEdits(self._observer(), required)
+        damage = self._damage(remedies, literal=True)
+        ranked = remedies.ranked(damage, thrifty=False)
+        chosen = self._planner(literal=tensorrt).fewest(remedies, ranked, self.wish.goal)
+        last = {
+            change.quantizers: change for change in sorted(chosen, key=lambda c: not c.encoding)
+        }
+        whole = {change.quantizers: harm for change, harm in damage.items()}
+        spared = [
+            Spared(
+                pair.float_name(q), self._block(q.tensor, *q.outputs), c.remedy, whole[c.quantizers]
+            )
+            for c in last.values()
+            for q in c.quantizers
+        ]
+        recipe = remedies.sparing(chosen)
+        off = {
+            name
+            for q in pair.twin.quantizers.values()
+            if not recipe.encoding(q)
+            for name in q.outputs
+        }
+        integer = [
+            node
+            for node in pair.twin_flow.operands
+            if all(name in pair.twin.behind and name not in off for name in node.inputs[:2])
+        ]
+        return Plan(recipe, (), sorted(spared, key=lambda item: -item.damage), integer)
+
+    def _from_float(self, reserve: int) -> Plan:
+        flow, target = self.bench.pair.twin_flow, self.wish.target
+        layers, moves = layers_of(flow), Moves(new_operators=target is not Target.NPU)
+        if target is Target.NPU:
+            where = npu.on_every_tensor(flow, layers, npu.NPU)
+        elif target is Target.TENSORRT:
+            where = placement.for_tensorrt(flow, layers)
+        else:
+            portable = self.wish.portable or saturates(self.bench.runtime)
+            form = placement.PORTABLE if portable else placement.Form()
+            where = placement.for_onnxruntime(flow, layers, form)
+        fitted = fit_design(self._observer(), where, moves)
+        planner = self._planner(literal=target is not Target.ORT)
+        if target is not Target.NPU:
+            islands = FloatIslands(fitted, self.work, by_work=target is Target.TENSORRT)
+            plan, spared = self._spare(planner, islands, "float", reserve)
+            kernels = islands.kernels(spared)
+        else:
+            whole = Whole(flow, fitted)
+            tail = self._float_tail(planner, whole)
+            kernels = [kernel for kernel in where.kernels if kernel not in tail]
+            plan, spared = self._spare(planner, Widening(whole, kernels), "16-bit", reserve)
+            nodes = [node for kernel in tail for node in kernel.nodes]
+            wide, strange = whole.quantizers(kernels, spared), npu.unsupported(flow)
+            plan = replace(plan, wide=wide, float_tail=nodes, unsupported=strange)
+        gains = _local_gains(fitted, [kernel.layer for kernel in kernels if kernel.layer])
+        integer = [node for kernel in kernels for node in kernel.nodes]
+        risky = where.form == placement.Form()
+        return replace(plan, gains=[*gains, *plan.gains], integer=integer, needs_vnni=risky)
+
+    def _spare(
+        self, planner: Planner, remedies: Scaled, remedy: str, reserve: int
+    ) -> tuple[Plan, Sequence[placement.Site]]:
+        damage, goal = planner.damage(remedies, self._trials(remedies)), self.wish.goal
+        spared: Sequence[placement.Site] = remedies.ranked(damage, thrifty=not goal.given)
+        if goal.given:
+            spared = planner.fewest(remedies, spared, goal)
+        relieved = remedies.relieved(spared)
+        total, removed = sum(damage.values()), sum(damage[site] for site in relieved)
+        gains = [Gain("all quantized", total, False), Gain(remedy, total - removed, False)]
+        listed = [Spared(s.name, self._block(*s.tensors), remedy, damage[s]) for s in relieved]
+        listed.sort(key=lambda item: -item.damage)
+        plan = Plan(remedies.sparing(spared), gains[: 1 + bool(spared)], listed)
+        until = self.effort.search_until(reserve + 2 * len(planner.choose))
+        if time.monotonic() < until and (tuning := planner.tuned(remedies, spared, damage, until)):
+            error = plan.gains[-1].error * tuning.after / (tuning.before or 1)
+            gains = [*plan.gains, Gain("cma-es", error, False, tuning.kept)]
+            plan = replace(plan, recipe=tuning.recipe, gains=gains, evaluations=tuning.evaluations)
+        return plan, spared
+
+    def _float_tail(self, planner: Planner, whole: Whole) -> list[placement.Kernel]:
+        tail = npu.decode_tail(whole.flow, whole.design.placement)
+        wide = {site for kernel in tail for site in kernel.sites}
+        return (
+            tail if tail and planner.distances([whole.recipe(tail, wide)])[0] > TOO_COARSE else []
+        )
+
+    def _damage(self, remedies: Remedies[T], *, literal: bool) -> dict[T, float]:
+        return self._planner(literal=literal).damage(remedies, self._trials(remedies))
+
+    def _trials(self, remedies: Remedies[T]) -> int:
+        return self.effort.trials(self.bench.batch, len(remedies.families()))
+
+    def _observer(self) -> Observer:
+        bench = self.bench
+        return Observer(bench.runtime, bench.pair.twin_flow, self.feeds, bench.seed, bench.progress)
+
+    def _planner(self, *, literal: bool) -> Planner:
+        bench = self.bench
+        evaluator = Evaluator(
+            bench.runtime, bench.pair, bench.objective, self.wish.memory, literal=literal
+        )
+        return Planner(evaluator, bench.fit, bench.choose, bench.batch, bench.seed, bench.progress)
+
+    def _block(self, *names: str) -> str:
+        pair = self.bench.pair
+        blocks = (pair.block_of.get(pair.twin.source(name)) for name in names)
+        return next((block.label for block in blocks if block), "")
+
+
+def layers_of(flow: Flow) -> list[Layer]:
+    if layers := list(find_layers(flow)):
+        return layers
+    raise InputError(
+        f"{flow.graph.path} has no Conv, Gemm or MatMul with a stored float32 weight outside If, "
+        "Loop and Scan, so there is nothing to quantize. Export it in float32, without those."
+    )
+
+
+def _local_gains(fitted: Fitted, layers: Sequence[Layer]) -> Iterator[Gain]:
+    errors = defaultdict(list)
+    for layer in layers:
+        for step in Step:
+            errors[step].append(fitted.steps[layer][step])
+    return (Gain(step.value, fmean(found), True) for step, found in errors.items())

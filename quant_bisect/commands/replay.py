@@ -1,0 +1,54 @@
+"""`qbisect fix --recipe`: make a repaired model again, with no samples."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from quant_bisect.commands.blueprint import Stored, arrays_beside
+from quant_bisect.commands.starting import Start
+from quant_bisect.commands.subject import Subject
+from quant_bisect.data.sources import Samples
+from quant_bisect.errors import InputError
+from quant_bisect.files import StrPath, sha256, staged
+from quant_bisect.runtime.sessions import Runtime
+
+
+@dataclass(frozen=True)
+class ReplayResult:
+    subject: Subject
+    output: Path
+    recipe: Path
+    edits: int
+    identical: bool
+    """Whether it is, byte for byte, the model that the recipe was saved with."""
+    next_command: str
+
+
+def replay(
+    model: StrPath,
+    quantized: StrPath | None = None,
+    *,
+    recipe: StrPath,
+    output: StrPath | None = None,
+) -> ReplayResult:
+    """The models must be the files that `fix` was given."""
+    file = Path(recipe)
+    stored = Stored.load(file)
+    blueprint = stored.blueprint
+    with Start.open(model, quantized, minimal=blueprint.minimal) as start, Runtime() as runtime:
+        subject = Subject.of(start.given, start.source, Samples([]), ())
+        path = subject.free_name("fixed") if output is None else Path(output)
+        subject.check_output(path, file, arrays_beside(file))
+        stored.check(start.source, file)
+        graph = start.pair(blueprint).twin
+        stored.check_names(graph, file)
+        with staged(path) as draft:
+            try:
+                blueprint.write(graph, draft)
+                if not (identical := sha256(draft) == stored.result_sha256):
+                    runtime.open_file(draft)
+            except (AttributeError, IndexError, InputError, TypeError, ValueError) as error:
+                raise InputError(
+                    f"The edits in {file} do not make a model ({error}). Undo your changes to it."
+                ) from error
+    command = subject.command("gate", quantized=path)
+    return ReplayResult(subject, path, file, len(blueprint.recipe.edits), identical, command)
