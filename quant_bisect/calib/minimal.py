@@ -106,11 +106,8 @@ class FewestEdits(Remedies[Change]):
         readers = self._flow.graph.readers.get(quantizer.outputs[0], [])
         layers = [node for node in readers if node in self._flow.weights and node.op in WEIGHTED]
         new = None
-        if (
-            len(layers) == 1
-            and quantizer.role is Role.WEIGHT
-            and values.ndim == (2 if layers[0].op != "Conv" else values.ndim)
-        ):
+        plain = len(layers) == 1 and (values.ndim == 2 or layers[0].op == "Conv")
+        if plain and layers[0].input(1) in quantizer.outputs:
             new = self._per_channel(old, values, weight_axis(layers[0]))
         errors = _error(old, values), _error(new, values) if new else 1.0
         if quantizer.role is Role.BIAS and errors[0] < 1e-3:

@@ -52,10 +52,8 @@ def run(args: argparse.Namespace) -> bool:
 
     session = Session(args)
     given = session.arguments()
-    models, flags = (
-        (given.model, given.quantized),
-        {n: getattr(args, n) for n in _GOALS | _SWITCHES},
-    )
+    model, twin = given.model, given.quantized
+    flags = {name: getattr(args, name) for name in _GOALS | _SWITCHES}
     result: FixResult | ReplayResult
     if args.recipe:
         _refuse_with_recipe(args)
