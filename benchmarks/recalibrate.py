@@ -4,6 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
+from benchmarks.models import labels
 from benchmarks.timing import exported, qbisect
 
 
@@ -11,7 +12,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="as `python -m fixtures --calibrate` writes it")
     parser.add_argument("name", help="the model on Hugging Face, for its decoder")
-    parser.add_argument("transcripts", type=Path, help="a TSV file of clip names and texts")
+    parser.add_argument("data", type=Path, help="holds speech/transcripts.tsv")
     parser.add_argument("--samples", type=int, default=32, help="given to qbisect; the rest score")
     parser.add_argument("--seeds", type=int, default=1)
     args = parser.parse_args()
@@ -28,16 +29,16 @@ def main():
         from benchmarks import scoring
 
         files = sorted(data.iterdir())[args.samples :]
-        feeds, wer = (
-            scoring.load_feeds(files),
-            scoring.WhisperWer(args.name, args.transcripts, files),
-        )
+        feeds, words = scoring.load_feeds(files), scoring.WhisperWords(args.name)
+        texts = labels("whisper-tiny", args.data)
+        truths = [texts[file.stem] for file in files]
         expected = scoring.outputs(model, feeds)
         print(f"{len(files)} clips")
         for title, (path, spent) in rows.items():
             found = scoring.outputs(path, feeds)
             cosine = scoring.cosine(expected, found)
-            print(f"{title:24} cosine {cosine:.3f}  WER {wer(found):5.1f}%  {spent}")
+            wer = scoring.rate(words(found, truths))
+            print(f"{title:24} cosine {cosine:.3f}  WER {wer:5.1f}%  {spent}")
 
 
 if __name__ == "__main__":

@@ -15,7 +15,6 @@ from quant_bisect.graph.recipe import UNCHANGED
 from quant_bisect.graph.segments import cut as segment
 from quant_bisect.metrics import Array
 from quant_bisect.metrics.embedding import Pool
-from quant_bisect.metrics.objective import Reference
 from quant_bisect.metrics.similarity import Similarity
 from quant_bisect.metrics.task import Reference
 from quant_bisect.progress import Progress

@@ -24,7 +24,7 @@ from quant_bisect.runtime.chain import Chain, Live
 from quant_bisect.runtime.sessions import Runtime
 
 TOKENS = 256
-ROWS_PER_INPUT, FEWEST_ROWS, MOST_ROWS = 3, 1024, 4096
+ROWS_PER_INPUT, FEWEST_ROWS, MOST_ROWS = 3, 1024, 2560
 MOST_ROW_VALUES = 2**24
 _MASKED_BY = 16
 """How far under the lowest real score a masked one is held."""

@@ -49,9 +49,8 @@ class Planner:
             remedies.families(),
             remedies.local_errors,
             lambda sets: self.distances([remedies.only(items) for items in sets]),
-            trials=trials,
-            abreast=self.evaluator.runtime.lanes,
-            progress=self.progress,
+            trials,
+            self.progress,
         )
 
     def distances(self, recipes: Sequence[Recipe]) -> list[float]:

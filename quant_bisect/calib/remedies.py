@@ -25,7 +25,7 @@ INTEGER_WEIGHTS, FEWEST_INTEGER_WEIGHTS = 0.9, 0.5
 MOST_WIDE = 0.25
 FLOAT_COST = 4
 """Of a multiply-accumulate, against one in 8 bits."""
-WORTHWHILE = 4
+WORTHWHILE = 5
 """A remedy must remove this many times the share of the error that it adds to the time."""
 UNHEALTHY = 0.008
 """While this much damage is left, any remedy that fits is worthwhile."""

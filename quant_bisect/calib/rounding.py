@@ -5,13 +5,15 @@ are correlated with its own. This is GPTQ (arXiv 2210.17323) in the LDL form of 
 which needs one Cholesky factor and no inverse.
 """
 
+import math
+
 import numpy as np
 
 from quant_bisect.metrics import Array
 
 BLOCK = 64
-MOST_INPUTS = 5000
-"""The cost grows with the cube of their number."""
+MOST_INPUTS = 1200
+"""The cost grows with the cube of their number, so more are rounded in separate parts."""
 HELD_OUT = 1 / 8
 WORTHWHILE = 0.9
 
@@ -26,25 +28,27 @@ def compensated(steps: Array, rows: Array, largest: int) -> tuple[Array, float]:
     the nearest codes' error that they leave. That share is measured on the last of the `rows`
     [groups, rows, inputs], which are not fitted; if it is no gain, the nearest codes are kept."""
     plain, held = nearest(steps, largest), int(rows.shape[1] * HELD_OUT)
-    if held < 2 or steps.shape[1] > min(MOST_INPUTS, 4 * rows.shape[1]):
+    parts = math.ceil(steps.shape[1] / MOST_INPUTS)
+    if held < 2 or steps.shape[1] / parts > 4 * rows.shape[1]:
         return plain, 1.0
     fitted, others = rows[:, :-held], rows[:, -held:][:, :128]
-    order = np.argsort(-np.einsum("grk,grk->k", fitted, fitted), kind="stable")
-    codes = np.empty_like(plain)
-    codes[:, order] = _round_in_order(steps[:, order], _feedback(fitted[..., order]), largest)
+    energy, codes = np.einsum("grk,grk->k", fitted, fitted), np.empty_like(plain)
+    for part in np.array_split(np.arange(steps.shape[1]), parts):
+        order = part[np.argsort(-energy[part], kind="stable")]
+        feedback = _feedback(fitted.take(order[::-1], axis=2))
+        codes[:, order] = _round_in_order(steps[:, order], feedback, largest)
     before, after = (float(np.square(others @ (x - steps)).sum()) for x in (plain, codes))
     return (codes, after / before) if after < WORTHWHILE * before else (plain, 1.0)
 
 
-def _feedback(rows: Array) -> Array:
-    """[k, j], for j < k: how much of row j's error row k takes on.
+def _feedback(backwards: Array) -> Array:
+    """[k, j], for j < k: how much of row j's error row k takes on. The inputs come last first.
 
     Correlations from few rows are mostly chance, so they are shrunk the more, the fewer there are.
     """
-    backwards = np.ascontiguousarray(rows[..., ::-1])
     gram = np.stack([group.T @ group for group in backwards])
     diagonal = np.einsum("gkk->gk", gram)
-    diagonal *= 1.02 + 0.3 * rows.shape[2] / rows.shape[1]
+    diagonal *= 1.02 + 0.3 * backwards.shape[2] / backwards.shape[1]
     diagonal += 0.01 * diagonal.mean(axis=1, keepdims=True) + 1e-20
     factor = np.linalg.cholesky(gram)
     factor /= np.einsum("gkk->gk", factor)[:, None].copy()

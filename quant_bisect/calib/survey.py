@@ -1,10 +1,10 @@
 """Estimate what each of many quantizers does to the output, from a few trials of sets of them.
 
 Small errors add up, so a set's damage is about the sum of its members'. The set with the most is
-halved again and again; what is left unsplit is shared out by local error.
+split again and again; what is left unsplit is shared out by local error.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -12,11 +12,12 @@ from quant_bisect.progress import Progress
 
 T = TypeVar("T")
 
-MOSTLY = 0.6
-"""If one half has more than this share of a set's damage, a subtraction says too little."""
+MOSTLY = 0.7
+"""If the pieces that were tried have more than this share of a set's damage, the last is too."""
 MINOR = 0.02
 """A set with less than this share of all the damage is not split."""
-_SATURATED = 0.05
+SATURATED = 0.05
+"""Damage beyond this no longer adds up."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,50 +27,54 @@ class _Part(Generic[T]):
 
 
 def survey(
-    families: Iterable[Sequence[T]],
+    families: Sequence[Sequence[T]],
     local_errors: Mapping[T, float],
     measure: Callable[[Sequence[Sequence[T]]], Sequence[float]],
-    *,
     trials: int,
-    abreast: int,
     progress: Progress,
 ) -> dict[T, float]:
-    """Each family is in graph order. `measure` is best given `abreast` sets at once.
+    """Each family is in graph order. Trials come in pairs, to run side by side.
 
-    The later half of a set is the one that is tried, since a trial runs from its first change.
+    A set's first piece is found by subtraction, since a trial runs from its first change.
     """
     progress.stage("Measuring what each quantizer costs", trials)
-    parts: list[_Part[T]] = []
-    pending: list[tuple[Sequence[T], _Part[T] | None]] = [(family, None) for family in families]
-    if len(pending) == 1 and len(whole := pending[0][0]) > 1:
-        pending = [(half, None) for half in _halves(whole)]
-    while pending:
-        tried, pending = pending, []
-        for (items, parent), damage in zip(tried, measure([x for x, _ in tried]), strict=True):
-            parts.append(_Part(items, damage))
-            if parent:
-                earlier = _halves(parent.items)[0]
-                unclear = damage > MOSTLY * parent.damage or parent.damage > _SATURATED
-                if unclear and trials > len(tried):
-                    pending.append((earlier, None))
-                else:
-                    parts.append(_Part(earlier, max(parent.damage - damage, parent.damage / 8)))
-        trials -= len(tried)
-        progress.advance(len(tried))
-        least = MINOR * sum(min(part.damage, _SATURATED) for part in parts)
-        splittable = [part for part in parts if len(part.items) > 1 and part.damage > least]
-        splittable.sort(key=lambda part: -part.damage)
-        for part in splittable[: max(0, min(abreast, trials) - len(pending))]:
-            parts.remove(part)
-            pending.append((_halves(part.items)[1], part))
+
+    def tried(sets: Sequence[Sequence[T]]) -> list[_Part[T]]:
+        nonlocal trials
+        trials -= len(sets)
+        progress.advance(len(sets))
+        return list(map(_Part, sets, measure(sets))) if sets else []
+
+    parts = tried(_pieces(families[0], 2) if len(families) == 1 else families)
+    while trials > 0 and (splits := _next_splits(parts)):
+        later, unclear = iter(tried([x for pieces in splits.values() for x in pieces[1:]])), []
+        for parent, (first, *rest) in splits.items():
+            found = [next(later) for _ in rest]
+            parts = [part for part in parts if part is not parent] + found
+            known = sum(part.damage for part in found)
+            if trials > 0 and (known > MOSTLY * parent.damage or parent.damage > SATURATED):
+                unclear.append(first)
+            else:
+                parts.append(_Part(first, max(parent.damage - known, parent.damage / 6)))
+        parts += tried(unclear)
     return {item: share for part in parts for item, share in _shared_out(part, local_errors)}
 
 
-def _halves(items: Sequence[T]) -> tuple[Sequence[T], Sequence[T]]:
-    return items[: len(items) // 2], items[len(items) // 2 :]
+def _next_splits(parts: Sequence[_Part[T]]) -> dict[_Part[T], list[Sequence[T]]]:
+    """The worst two sets in halves or, if one stands out, that one in thirds."""
+    least = MINOR * sum(min(part.damage, SATURATED) for part in parts)
+    open_parts = (part for part in parts if len(part.items) > 1 and part.damage > least)
+    worst = sorted(open_parts, key=lambda part: -part.damage)[:2]
+    worst = [part for part in worst if 3 * part.damage >= worst[0].damage]
+    return {part: _pieces(part.items, 4 - len(worst)) for part in worst}
 
 
-def _shared_out(part: _Part[T], local_errors: Mapping[T, float]) -> Iterable[tuple[T, float]]:
+def _pieces(items: Sequence[T], count: int) -> list[Sequence[T]]:
+    pieces = (items[len(items) * n // count : len(items) * (n + 1) // count] for n in range(count))
+    return [piece for piece in pieces if piece]
+
+
+def _shared_out(part: _Part[T], local_errors: Mapping[T, float]) -> Iterator[tuple[T, float]]:
     """Local error foretells damage only loosely, so it counts by its square root."""
     weights = [local_errors[item] ** 0.5 + 1e-9 for item in part.items]
     return zip(part.items, (part.damage * w / sum(weights) for w in weights), strict=True)

@@ -111,10 +111,15 @@ def for_onnxruntime(flow: Flow, layers: Sequence[Layer], form: Form) -> Placemen
     sites = _operand_sites([layer for layer in layers if layer.data not in first])
     sites |= shared_sites(flow, first, dict.fromkeys(first, 1))
 
+    read = {layer.data for layer in layers} | set(flow.graph.outputs)
+
     def needs(layer: Layer) -> Iterator[Site]:
+        """A sum that no layer reads is still cheaper in integers, in the convolutions' layout."""
         yield sites[layer.data]
         if layer.convolves:
-            yield sites[clamped(flow, layer.result)]
+            yield sites[result := clamped(flow, layer.result)]
+            sums = (clamped(flow, node.output) for node in flow.readers[result] if node.op == "Add")
+            yield from (sites[name] for name in sums if name in first and name not in read)
 
     return Placement(form, [Kernel((x.node,), tuple(needs(x)), x) for x in layers])
 
