@@ -15,8 +15,11 @@ def load_feeds(files):
     return [dict(np.load(file)) for file in files]
 
 
-def outputs(model, feeds):
-    session = ort.InferenceSession(str(model), providers=["CPUExecutionProvider"])
+def outputs(model, feeds, literal=False):
+    """If `literal`, every Q and DQ runs as written, as a simulation of another device."""
+    options = ort.SessionOptions()
+    options.add_session_config_entry("session.disable_quant_qdq", str(int(literal)))
+    session = ort.InferenceSession(str(model), options, providers=["CPUExecutionProvider"])
     return [session.run(None, feed)[0] for feed in feeds]
 
 
@@ -50,7 +53,7 @@ def latencies(models, feed, seconds=2.0):
 
 
 def integer_weights(reference, model):
-    """The share of the reference's weights that the optimised graph gives to static 8-bit kernels."""
+    """The share of the reference's weights that the optimised graph gives to 8-bit kernels."""
 
     def weights(path, places):
         graph = onnx.load(path, load_external_data=False).graph

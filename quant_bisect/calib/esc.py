@@ -1,5 +1,6 @@
 """ESC (arXiv 2603.08173): fit each scale to its layer, then all of them to the final output."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -96,13 +97,15 @@ class Esc:
         converted: Sequence[Group],
         chosen: Sequence[Group],
         evaluations: int,
+        rivals: Sequence[Recipe] = (),
     ) -> None:
-        """A target's `conversion` is adopted whatever it costs, with its groups fitted again."""
+        """A target's `conversion` is adopted whatever it costs, with its groups fitted again. The
+        search starts from one of the `rivals` if that does better than the fitted scales."""
         if conversion.edits:
             options = [conversion, *self._refitted(conversion, converted)]
             self._propose(Step.CONVERTED, options, required=True)
         if not self.interrupted:
-            self._propose(Step.MSE, self._refitted(self.best.recipe, chosen))
+            self._propose(Step.MSE, [*self._refitted(self.best.recipe, chosen), *rivals])
         if evaluations and not self.interrupted:
             self._evolve(chosen, evaluations)
 
@@ -180,7 +183,9 @@ class Esc:
         self._progress.stage("Finding the most damaging quantizers")
         recipes = [base.switching_off(group.members) for group in shortlist]
         order = np.argsort(
-            self._losses("damage", recipes, self._fit[: self._batch]).total.mean(axis=1),
+            self._losses("damage", recipes, self._fit[: math.ceil(self._batch / 3)]).total.mean(
+                axis=1
+            ),
             kind="stable",
         )
         return [shortlist[place] for place in order[:DIMENSIONS]]

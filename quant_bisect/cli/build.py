@@ -15,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="build nothing; list what TensorRT would refuse, change or leave out of INT8",
     )
+    options.add_file(parser, "--float", "the float model, to convert a file that TensorRT refuses")
     for end, word in (("min", "smallest"), ("opt", "usual"), ("max", "largest")):
         parser.add_argument(
             f"--{end}-shapes",
@@ -58,6 +59,7 @@ def run(args: argparse.Namespace) -> bool:
         result = build(
             model,
             output=args.output,
+            float_model=args.float,
             min_shapes=args.min_shapes,
             opt_shapes=args.opt_shapes,
             max_shapes=args.max_shapes,

@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> bool:
     from quant_bisect.commands.fix import FixResult, fix
     from quant_bisect.commands.replay import ReplayResult, replay
     from quant_bisect.report.fix import show_fix, show_replay
-    from quant_bisect.report.terminal import show_next
+    from quant_bisect.report.terminal import plain, show_next
 
     session = Session(args)
     given = session.arguments()
@@ -65,6 +65,7 @@ def run(args: argparse.Namespace) -> bool:
                 model, twin, output=args.output, progress=progress, **flags, **given.options
             )
         show_fix(session.console, result)
+        session.console.print(plain(f"Saved {result.output} and {result.recipe}"), soft_wrap=True)
     session.save(result, (*result.subject.files, result.recipe))
     remember_repair(result.output)
     show_next(session.console, result.next_command)

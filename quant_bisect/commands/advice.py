@@ -4,7 +4,7 @@ import glob
 from collections.abc import Iterable, Iterator, Sequence
 
 from quant_bisect.analysis.diagnosis.findings import Cause, Fault
-from quant_bisect.commands.subject import Subject, path_argument
+from quant_bisect.commands.subject import Subject
 from quant_bisect.graph import ops
 from quant_bisect.graph.model import Role
 from quant_bisect.graph.pair import Pair
@@ -27,7 +27,7 @@ CURES = {
 def curing_command(
     subject: Subject, fault: Fault, tensors: Sequence[str], blocks: Sequence[str]
 ) -> str:
-    """New scales where those can cure it, and else the model with the guilty switched off."""
+    """New scales where those can cure it, and else a model made afresh."""
     if fault.cause is Cause.GRAPH_MISMATCH:
         return subject.command("trace", "--layers", blocks[0] if blocks else "all")
     if not fault.quantizers or (fault.cause is Cause.DATA_MISMATCH and len(tensors) > 3):
@@ -36,7 +36,7 @@ def curing_command(
     if scalable and fault.cause in (Cause.CLIPPING, Cause.DATA_MISMATCH):
         globs = ",".join(glob.escape(name).replace(",", "?") for name in tensors)
         return subject.command("recalibrate", f"--layers={globs}")
-    return subject.command("diagnose", "-o", path_argument(subject.free_name("cured")))
+    return subject.command("fix", *["--portable"] * (fault.cause is Cause.RUNTIME_MISMATCH))
 
 
 def nodes_to_exclude(pair: Pair, faults: Iterable[Fault]) -> Iterator[str]:

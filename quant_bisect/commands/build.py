@@ -1,16 +1,20 @@
 """`qbisect build`: a TensorRT engine from an ONNX file."""
 
+import os
 import shlex
 import tempfile
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
+from quant_bisect.commands.conversion import Conversion, convert
 from quant_bisect.commands.subject import find_data, find_samples, float_beside, path_argument
-from quant_bisect.data.sources import Data
+from quant_bisect.data.python import iterate
+from quant_bisect.data.sources import Data, data_beside
 from quant_bisect.errors import InputError, listing, one_of
 from quant_bisect.files import StrPath, check_output
 from quant_bisect.graph.flow import Flow
@@ -53,6 +57,8 @@ class BuildResult:
     profile: Profile
     """The shapes that the engine accepts for each dynamic input."""
     quantized: bool
+    conversion: Conversion | None
+    """If the file had to be converted, what was built in its place."""
     layers: tuple[CompiledLayer, ...]
     """The weighted ones, at the usual shapes. Empty if the build log does not list them."""
     int8_share: float | None
@@ -84,7 +90,7 @@ def check_build(model: StrPath) -> BuildCheck:
         blind = any(spec.dynamic for spec in graph.inputs) and not find_data(graph)
         command = shlex.join([*words, *["--data", "samples.npz"] * blind])
     else:
-        command = _cure(graph) or shlex.join([*words, "--check"])
+        command = _cure(graph) if violations(graph) else shlex.join([*words, "--check"])
     return BuildCheck(graph.path, passed, found, graph.storage.files, command)
 
 
@@ -92,6 +98,7 @@ def build(
     model: StrPath,
     *,
     output: StrPath | None = None,
+    float_model: StrPath | None = None,
     data: Data | None = None,
     samples: int | None = None,
     min_shapes: str | None = None,
@@ -103,15 +110,21 @@ def build(
     time: bool = False,
     progress: Progress = SILENT,
 ) -> BuildResult:
-    """Build an engine, unless TensorRT would refuse the file or change its numbers.
+    """Build an engine, unless TensorRT would refuse the file or change its numbers. With the
+    `float_model` and data, such a file is converted first, and saved as `MODEL.trt.onnx`.
 
     Dynamic inputs get the shapes that are asked for, as in `ids:1x128,mask:1x128`, or else the
     range that `data` has. To `time` the engine takes a GPU, and two more builds.
     """
     backend = None if backend is None else one_of(Backend, backend, "backend")
     graph = read(Path(model))
-    if found := violations(graph):
+    found, conversion = violations(graph), None
+    if found and float_model is None:
         raise _refusal(graph, found)
+    if found and data is not None and not isinstance(data, str | os.PathLike):
+        data = list(islice(iterate(data), samples))  # It is read for the shapes, and again to fit.
+    if data is None and float_model is not None:
+        data = data_beside(Path(float_model))
     asked = asked_shapes((min_shapes, opt_shapes, max_shapes), graph.inputs)
     profile, data_files = _profile(graph, asked, data, samples)
     files = graph.storage.files + data_files
@@ -123,6 +136,9 @@ def build(
     backend = _backend(backend, compute_capabilities)
     if time:
         require_gpu()
+    if found and float_model is not None:
+        conversion = convert(float_model, graph, data, samples, progress)
+        graph, files = read(conversion.output), files + conversion.files
 
     progress.stage("Building the engine")
     engine = build_engine(
@@ -139,6 +155,7 @@ def build(
         engine=engine,
         profile=profile,
         quantized=graph.quantized,
+        conversion=conversion,
         layers=layers,
         int8_share=sum(x.share for x in layers if x.precision == "int8") if layers else None,
         fused_attentions=engine.plan.fused_attentions if engine.plan else None,
@@ -238,9 +255,7 @@ def _refusal(graph: Graph, found: Mapping[Rule, Sequence[Node]]) -> InputError:
     for rule, nodes in found.items():
         lines += ["", f"{rule.value}:", *wrapped([node.name for node in nodes])]
     lines += ["", *(f"{len(nodes):6} nodes: {rule.value}." for rule, nodes in found.items())]
-    if command := _cure(graph):
-        return InputError("\n".join([*lines, f"To write a file that builds: {command}"]))
-    return InputError("\n".join([*lines, "Quantize the float model again, in the QDQ format."]))
+    return InputError("\n".join([*lines, f"To convert it and build: {_cure(graph)}"]))
 
 
 def wrapped(names: Sequence[str]) -> list[str]:
@@ -249,12 +264,9 @@ def wrapped(names: Sequence[str]) -> list[str]:
     return [f"  {line}" for line in lines]
 
 
-def _cure(graph: Graph) -> str | None:
-    """The command that converts the file's quantizers, if that is what it needs."""
-    if graph.integer_operators or not violations(graph):
-        return None
+def _cure(graph: Graph) -> str:
     guess = float_beside(graph.path)
-    models = dict.fromkeys([guess, graph.path] if guess.exists() else [graph.path])
+    source = guess if guess != graph.path and guess.exists() else "float.onnx"
     data = [] if find_data(graph) else ["--data", "samples.npz"]
-    words = ["qbisect", "recalibrate", *map(path_argument, models), *data, "--target", "tensorrt"]
-    return shlex.join(words)
+    words = ["qbisect", "build", path_argument(graph.path), "--float", path_argument(source)]
+    return shlex.join([*words, *data])

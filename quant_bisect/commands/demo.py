@@ -13,6 +13,7 @@ from quant_bisect.calib.minmax import max_calibration
 from quant_bisect.commands import WORKDIR
 from quant_bisect.commands.build import BuildResult, build
 from quant_bisect.commands.diagnose import DiagnoseResult, diagnose
+from quant_bisect.commands.fix import FixResult, fix
 from quant_bisect.commands.gate import GateResult, gate
 from quant_bisect.commands.recalibrate import RecalibrateResult, recalibrate
 from quant_bisect.commands.trace import TraceResult, trace
@@ -24,7 +25,7 @@ from quant_bisect.graph.reading import read
 from quant_bisect.graph.recipe import AddQuantizer
 from quant_bisect.progress import SILENT, Progress
 from quant_bisect.runtime.sessions import Runtime
-from quant_bisect.targets import tensorrt_engine
+from quant_bisect.targets import Target, tensorrt_engine
 
 LAYERS, WIDTH, TOKENS, FEATURES, SAMPLES = 10, 32, 48, 16, 48
 FAULTY_LAYER = "L7"
@@ -39,6 +40,7 @@ class DemoResult:
     broken: TraceResult
     diagnosis: DiagnoseResult
     repair: RecalibrateResult
+    fixed: FixResult
     gate: GateResult
     engine: BuildResult | None
     """None unless TensorRT-RTX, which needs no GPU, is installed."""
@@ -47,7 +49,7 @@ class DemoResult:
 def demo(
     output: StrPath | None = None, *, threads: int | None = None, progress: Progress = SILENT
 ) -> DemoResult:
-    """Trace, diagnose, recalibrate, gate and build. The files stay in `output`."""
+    """Trace, diagnose, recalibrate, fix, gate and build. The files stay in `output`."""
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="qbisect-demo-")))
         folder = scratch if output is None else Path(output)
@@ -63,12 +65,14 @@ def demo(
             workdir=scratch / WORKDIR,
             progress=progress,
         )
-        checked = gate(model, repair.output, threads=threads, progress=progress)
+        best = scratch / "model.fixed.onnx"
+        fixed = fix(model, output=best, target=Target.TENSORRT, threads=threads, progress=progress)
+        checked = gate(model, best, threads=threads, progress=progress)
         rtx, engine = tensorrt_engine.Backend.RTX, None
         if rtx in tensorrt_engine.installed_backends():
-            engine = build(repair.output, backend=rtx, progress=progress)
+            engine = build(best, backend=rtx, progress=progress)
     return DemoResult(
-        None if output is None else folder, broken, diagnosis, repair, checked, engine
+        None if output is None else folder, broken, diagnosis, repair, fixed, checked, engine
     )
 
 

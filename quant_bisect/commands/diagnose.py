@@ -24,7 +24,6 @@ from quant_bisect.commands.subject import (
 )
 from quant_bisect.commands.synthetic import blaming_noise, synthetic_samples
 from quant_bisect.commands.twin import make_twin
-from quant_bisect.data import Feed
 from quant_bisect.data.sources import Data, Samples
 from quant_bisect.data.split import Split, split
 from quant_bisect.errors import InputError, one_of
@@ -161,7 +160,7 @@ def diagnose(
             bench = Bench.set_up(
                 runtime,
                 pair,
-                _pool(parts),
+                parts.pool,
                 (),
                 least=1,
                 batches=2,
@@ -206,11 +205,6 @@ class _Proof:
     in_sample: bool = False
 
 
-def _pool(parts: Split) -> Sequence[Feed]:
-    """A diagnosis chooses nothing, so it may try the samples that would."""
-    return parts.fit if parts.choose is parts.fit else [*parts.fit, *parts.choose]
-
-
 def _investigate(
     bench: Bench, parts: Split, memory: int, path: Path | None, *, curves: bool
 ) -> tuple[Report, _Proof]:
@@ -225,7 +219,7 @@ def _investigate(
         progress=bench.progress,
     )
     found = begin().run(bench.fit, bench.batch)
-    if not found.faults and (ruined := bench.ruined([*parts.report, *_pool(parts)])):
+    if not found.faults and (ruined := bench.ruined([*parts.report, *parts.pool])):
         bench, parts = replace(bench, fit=list(ruined)), Split((), (), list(ruined.values()), True)
         found = begin().run(bench.fit, bench.batch)
     return found, _prove(bench, found.faults, parts, path, curves=curves)

@@ -14,6 +14,7 @@ from quant_bisect.calib.esc import Esc
 from quant_bisect.calib.fitting import Moves, fit_design
 from quant_bisect.calib.journal import Journal
 from quant_bisect.calib.observer import Observer
+from quant_bisect.calib.regrid import regridded
 from quant_bisect.commands import WORKDIR
 from quant_bisect.commands.bench import Bench, Score
 from quant_bisect.commands.criterion import Criterion
@@ -38,6 +39,8 @@ from quant_bisect.metrics.custom import Function
 from quant_bisect.progress import SILENT, Progress
 from quant_bisect.runtime.evaluator import DEFAULT_MEMORY, Evaluator
 from quant_bisect.runtime.sessions import Runtime
+
+_RIVALS = [Calibrator(method) for method in (Method.MSE, Method.PERCENTILE, Method.ENTROPY)]
 
 
 class Preset(StrEnum):
@@ -123,7 +126,7 @@ def quantize(
     subject.check_output(path, *material.extra_files)
     float_pair = pair_up(graph, graph, outputs)
     parts = material.split(seed)
-    pool = parts.fit if parts.choose is parts.fit else [*parts.fit, *parts.choose]
+    pool = parts.pool
 
     with Runtime(threads) as runtime, tempfile.TemporaryDirectory() as folder:
         feeds = [float_pair.for_twin(feed) for feed in pool]
@@ -221,7 +224,11 @@ def _searched(bench: Bench, evaluator: Evaluator, evaluations: int) -> tuple[Rec
         journal=Journal(),
         progress=bench.progress,
     )
-    esc.run(UNCHANGED, [], find_groups(bench.pair.twin), evaluations)
+    groups, feeds = find_groups(bench.pair.twin), [case.feed for case in bench.fit]
+    observer = Observer(
+        bench.runtime, bench.pair.twin_flow, feeds, bench.seed, bench.progress, True
+    )
+    esc.run(UNCHANGED, [], groups, evaluations, [*regridded(observer, _RIVALS, UNCHANGED, groups)])
     if esc.interrupted:
         raise KeyboardInterrupt
     return esc.best.recipe, sum(map(len, esc.generations))

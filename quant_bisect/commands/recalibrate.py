@@ -4,7 +4,6 @@ import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -13,7 +12,8 @@ from quant_bisect.calib.cache import StatisticsCache
 from quant_bisect.calib.calibrators import Calibrator, Method
 from quant_bisect.calib.esc import Esc, Step
 from quant_bisect.calib.journal import Journal
-from quant_bisect.calib.observer import Observer, with_fill
+from quant_bisect.calib.observer import Observer
+from quant_bisect.calib.regrid import regridded
 from quant_bisect.calib.search import HARMLESS_LOSS
 from quant_bisect.commands import WORKDIR
 from quant_bisect.commands.bench import Bench, Score
@@ -29,7 +29,7 @@ from quant_bisect.data.sources import Data
 from quant_bisect.data.split import fingerprint
 from quant_bisect.errors import InputError, listing, one_of
 from quant_bisect.files import StrPath, sha256
-from quant_bisect.graph.encoding import Bounds, Encoding
+from quant_bisect.graph.encoding import Bounds
 from quant_bisect.graph.groups import Group, find_groups
 from quant_bisect.graph.model import Graph
 from quant_bisect.graph.pair import Pair, pair_up
@@ -262,28 +262,13 @@ def _conversion(twin: Graph, target: Target) -> Recipe:
 def _calibrated(
     bench: Bench, calibrator: Calibrator, base: Recipe, groups: Sequence[Group], workdir: Path
 ) -> Recipe:
-    """Every group is observed, so that the statistics serve any --layers."""
     pair, graph = bench.pair, bench.pair.twin
     feeds = [pair.for_twin(feed) for feed in bench.also_fitted]
     cache = StatisticsCache(workdir, graph, feeds)
     observer = Observer(
         bench.runtime, pair.twin_flow, feeds, bench.seed, bench.progress, True, cache
     )
-    seen = observer.observe_groups(find_groups(graph))
-
-    def fit(group: Group) -> Encoding:
-        old = base.encoding(group.members[0]) or group.members[0].encoding
-        bounds = calibrator.bounds(channels := seen[group.name], partial(_like, old))
-        return _like(
-            old, with_fill(bounds, channels, pair.twin_flow, group.name).within(group.clip)
-        )
-
-    fits = zip(groups, bench.runtime.map(fit, groups), strict=True)
-    return base.then(edit for group, encoding in fits for edit in group.set_to(encoding))
-
-
-def _like(old: Encoding, bounds: Bounds) -> Encoding:
-    return old.covering(*bounds, symmetric=old.symmetric)
+    return next(regridded(observer, [calibrator], base, groups))
 
 
 def _start(bench: Bench, journal: Journal, memory: int, seed: int) -> Esc:

@@ -20,6 +20,11 @@ class Split:
     in_sample: bool = False
     """True if there was one sample, which then has all three roles."""
 
+    @property
+    def pool(self) -> Sequence[Feed]:
+        """All but those that report, for a job that has nothing to choose."""
+        return self.fit if self.choose is self.fit else [*self.fit, *self.choose]
+
 
 def split(samples: Iterable[Feed], seed: int, *, report: bool = True) -> Split:
     """Half fit, a quarter choose, a quarter report. Under 8, those that fit also choose."""

@@ -6,6 +6,7 @@ from rich.console import Console
 from rich.text import Text
 
 from quant_bisect.commands.build import BuildCheck, BuildResult, wrapped
+from quant_bisect.commands.conversion import Conversion
 from quant_bisect.errors import listing
 from quant_bisect.graph.shapes import spelled
 from quant_bisect.report import terminal
@@ -16,6 +17,8 @@ _NAMES_SHOWN = 6
 
 
 def show_build(console: Console, result: BuildResult) -> None:
+    if result.conversion:
+        _show_conversion(console, result.conversion)
     engine = result.engine
     runtime = f"{engine.backend.product} {engine.version}"
     gpus = f" on {listing(engine.compute_capabilities)}" if engine.compute_capabilities else ""
@@ -49,6 +52,20 @@ def _show_layers(console: Console, result: BuildResult) -> None:
         _show_names(console, [listing((layer.name for layer in layers), _NAMES_SHOWN)])
     if result.fused_attentions:
         console.print(f"Fused into one kernel each: {count(result.fused_attentions, 'attention')}.")
+
+
+def _show_conversion(console: Console, conversion: Conversion) -> None:
+    samples = count(conversion.held_out, "held-out sample")
+    rows = {"as it was": conversion.before, "converted": conversion.after}
+    scores = [(name, score, Text()) for name, score in rows.items() if score]
+    console.print(plain(f"Converted it for TensorRT, as {conversion.output}."), soft_wrap=True)
+    console.print()
+    title = "in-sample" if conversion.in_sample else samples
+    console.print(terminal.score_table(console, title, scores))
+    console.print()
+    if conversion.shortfalls:
+        verdict = f"It is not healthy: {listing(conversion.shortfalls, 4)}. Run: {conversion.cure}"
+        console.print(plain(verdict, "bold red"), soft_wrap=True)
 
 
 def show_check(console: Console, result: BuildCheck) -> None:

@@ -9,6 +9,7 @@ from quant_bisect.commands.demo import FAULTY_LAYER, LAYERS, DemoResult
 from quant_bisect.commands.subject import path_argument
 from quant_bisect.report.build import show_build
 from quant_bisect.report.diagnose import show_diagnosis
+from quant_bisect.report.fix import show_fix
 from quant_bisect.report.gate import show_gate
 from quant_bisect.report.recalibrate import show_recalibration
 from quant_bisect.report.terminal import show_next
@@ -29,9 +30,11 @@ def show_demo(console: Console, result: DemoResult) -> None:
     show_diagnosis(console, result.diagnosis, advice=False)
     chapter("3. Fit that layer's scales again.", f"recalibrate --layers {FAULTY_LAYER}")
     show_recalibration(console, result.repair)
-    chapter("4. Is it fit to merge?", "gate model.onnx model.recal.onnx")
+    chapter("4. Or make the best model for a target afresh.", "fix --target tensorrt")
+    show_fix(console, result.fixed)
+    chapter("5. Is it fit to merge?", "gate model.onnx model.fixed.onnx")
     show_gate(console, result.gate)
-    chapter("5. Build a TensorRT engine.", "build model.recal.onnx")
+    chapter("6. Build a TensorRT engine.", "build model.fixed.onnx")
     if result.engine:
         show_build(console, result.engine)
     else:

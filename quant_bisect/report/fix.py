@@ -51,7 +51,6 @@ def show_fix(console: Console, result: FixResult) -> None:
     console.print(outcome(result))
     for notice in result.notices:
         terminal.show_notice(console, notice)
-    console.print(plain(f"Saved {result.output} and {result.recipe}"), soft_wrap=True)
 
 
 def show_replay(console: Console, result: ReplayResult) -> None:
