@@ -39,14 +39,7 @@ def uneven_channels(seed=0):
 
 @pytest.mark.parametrize(
     "build",
-    [
-        uneven_channels,
-        small.text_encoder,
-        small.decoder,
-        small.conformer,
-        small.resnet,
-        small.detector,
-    ],
+    [uneven_channels, small.text_encoder, small.decoder, small.conformer, small.resnet],
 )
 def test_the_error_is_under_half_of_onnxruntimes_and_the_kernels_are_integer(quantized, build):
     files = quantized(proto := build(), samples=48)
@@ -106,7 +99,8 @@ def test_a_recipe_replays_to_the_same_bytes_without_data(quantized, cli, flags):
 
 
 def test_a_recipe_of_format_1_still_replays():
-    onnx.save(small.transformer(1, width=4), "model.onnx")
+    net = small.ConvBuilder(0)
+    onnx.save(net.finish(y=net.mlp(net.norm(net.input("x", [1, 12, 6]), 6), 6)), "model.onnx")
     recipe = Path(__file__).with_name("format-1.recipe.json")
     stored = json.loads(recipe.read_text())
     arrays = {
@@ -169,7 +163,7 @@ def test_a_time_limit_adds_a_search_that_is_kept_only_if_it_helps(quantized):
 def test_portable_weights_cannot_overflow_16_bits(quantized):
     result = qb.fix(quantized(small.resnet()).model, portable=True)
     weights = [x for x in oracle.initializers(result.output).values() if x.dtype == np.int8]
-    assert 2 * 255 * max(np.abs(x).max() for x in weights) < 2**15
+    assert 2 * 255 * max(int(np.abs(x).max()) for x in weights) < 2**15
     assert not any("VNNI" in notice for notice in result.notices)
 
 

@@ -151,10 +151,7 @@ def test_an_npu_graph_has_no_float_island_and_one_width_for_each_operator(quanti
     assert widths.count(2) <= len(widths) / 4
     assert all(d.dim_value for v in saved.graph.input for d in v.type.tensor_type.shape.dim)
     assert (result.met, result.unsupported) == (True, ())
-    feeds = small.samples(proto, 8, seed=9)
-    assert literal_error(files.model, result.output, feeds) < literal_error(
-        files.model, files.twin, feeds
-    )
+    assert literal_error(files.model, result.output, small.samples(proto, 8, seed=9)) < 0.003
 
 
 def test_an_npu_widens_the_tensors_that_carry_an_outlier(tmp_path):

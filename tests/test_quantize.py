@@ -58,8 +58,8 @@ def test_max_and_percentile_are_those_of_the_raw_values(name):
     assert calibrated(values, Method.MAX, FORMS["uint8"]) == (values.min(), values.max())
     for percentile in (99, 99.9, 99.99):
         found = calibrated(values, Method.PERCENTILE, FORMS["int8"], percentile)
-        expected = np.percentile(np.abs(values), percentile)
-        assert max(-found.low, found.high) == pytest.approx(expected, rel=0.02)
+        beyond = (np.abs(values) > max(-found.low, found.high)).sum()
+        assert beyond == pytest.approx(values.size * (1 - percentile / 100), rel=0.02, abs=1.5)
 
 
 @pytest.mark.parametrize("kind", FORMS)
@@ -89,17 +89,18 @@ def divergence(sizes, threshold, levels):
             if bins[i]
         ]
         q[places] = bins[places].mean() if places else 0
-    p, q = p[q > 0] / p.sum(), q[q > 0] / q.sum()
-    return (p * np.log(p / q)).sum()
+    p, q = p[p > 0] / p.sum(), q[p > 0] / q.sum()
+    return (p * np.log(p / q)).sum() if q.all() else np.inf
 
 
 @pytest.mark.parametrize("kind", ["int8", "int4"])
 @pytest.mark.parametrize("name", DISTRIBUTIONS)
-def test_entropy_is_as_good_as_a_brute_force_search(name, kind):
+def test_entropy_agrees_with_a_brute_force_search(name, kind):
     values, levels = drawn(name), {"int8": 127, "int4": 7}[kind]
     sizes, found = np.abs(values), calibrated(values, Method.ENTROPY, FORMS[kind])
-    every = [divergence(sizes, sizes.max() * n / 2048, levels) for n in range(128, 2049, 32)]
-    assert divergence(sizes, max(-found.low, found.high), levels) <= 1.1 * min(every) + 1e-3
+    thresholds = sizes.max() * np.arange(128, 2049, 8) / 2048
+    best = min(thresholds, key=lambda threshold: divergence(sizes, threshold, levels))
+    assert max(-found.low, found.high) == pytest.approx(best, rel=0.2)
 
 
 @pytest.mark.parametrize("calibrator", ["max", "percentile", "entropy", "mse"])
@@ -167,9 +168,9 @@ def test_every_scheme_has_its_types_and_runs(
         and len(stored[n.input[0]].dims) > 1
         and n.op_type == "DequantizeLinear"
     ]
-    assert {TensorProto.DataType.Name(stored[n.input[2]].data_type) for n in quantizers} == {
-        activations
-    }
+    kinds = {TensorProto.DataType.Name(stored[n.input[2]].data_type) for n in quantizers}
+    after_relu = activations == "INT4" and build is small.resnet
+    assert kinds == ({"INT4", "UINT4"} if after_relu else {activations})
     assert {TensorProto.DataType.Name(stored[n.input[0]].data_type) for n in held} == {weights}
     assert {bool(stored[n.input[1]].dims) for n in held} == {options.get("per_channel", True)}
     assert oracle.output_cosine(files.model, path, files.feeds) > least
@@ -191,8 +192,9 @@ def test_each_addition_helps_where_it_should(quantized):
     assert error(uneven, smoothquant=True, tensors="all") < error(uneven, tensors="all") / 2
     cnn, plain = quantized(small.plain_cnn(), 32), {"weight_bits": 4}
     assert error(cnn, **plain, bias_correction=True) < error(cnn, **plain) / 2
-    both = error(cnn, **plain, bias_correction=True, rounding=True)
-    assert both < error(cnn, **plain, bias_correction=True)
+    narrow = quantized(small.transformer(2, width=32), 32)  # Its 8 features make inputs alike.
+    both = error(narrow, **plain, bias_correction=True, rounding=True)
+    assert both < 0.7 * error(narrow, **plain, bias_correction=True)
 
 
 def test_noisyquants_noise_is_taken_out_again(quantized):

@@ -9,19 +9,21 @@ from enum import StrEnum
 from functools import partial
 
 import numpy as np
+from onnx import TensorProto
 from threadpoolctl import threadpool_limits
 
-from quant_bisect.calib.calibrators import Calibrator
+from quant_bisect.calib.calibrators import Calibrator, Grid
 from quant_bisect.calib.design import Design, Gauge, Weight
 from quant_bisect.calib.observer import Observer, Watch, with_fill
 from quant_bisect.calib.smoothing import NONE, Fit, Linked, Member, Reader, Smoothing
 from quant_bisect.calib.statistics import Channels
 from quant_bisect.calib.weights import fit_weight
+from quant_bisect.graph import ops
 from quant_bisect.graph.encoding import Bounds
 from quant_bisect.graph.layers import Layer
 from quant_bisect.graph.recipe import Recipe
-from quant_bisect.graph.spans import Span, Spans
-from quant_bisect.targets.placement import Placement, Site
+from quant_bisect.graph.spans import Affine, Span, Spans
+from quant_bisect.targets.placement import Form, Placement, Site
 
 FREE, WORTH_A_NODE = 0.95, 0.7
 """The share of the error that a folded smoothing may leave, and one that adds an operator."""
@@ -50,6 +52,8 @@ class Moves:
     """Without one, a range is chosen by the error that it leaves in its layers."""
     new_operators: bool = True
     """Whether a Mul or an Add may be inserted where a constant cannot take it."""
+    integer_constants: bool = False
+    """Whether the constants of norms will be quantized too."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +79,9 @@ class _Fitting:
         again = (moves.smoothing or moves.noise) and not moves.calibrator
         axes = {s.name: s.axis for s in placement.sites if s.axis is not None or not again}
         axes |= {layer.data: layer.axis for layer in layers}
-        self._seen = observer.observe(Watch(axes, layers if moves.rounding else ()))
+        self._seen = observer.observe(
+            Watch(axes, layers if moves.rounding or moves.correction else ())
+        )
         self._readers: dict[Layer, Reader] = {}
         self._fits: dict[Site, tuple[Fit, Fit]] = {}
         """Without smoothing and with it."""
@@ -91,7 +97,7 @@ class _Fitting:
         seen = self._as_smoothed(design)
         progress.stage("Fitting ranges and weights", len(placement.inputs))
         ranges = list(run(lambda site: self._range(site, design, seen), placement.sites))
-        encodings = {s: self._form.grid(r[0]) for s, r in zip(placement.sites, ranges, strict=True)}
+        encodings = {s: self._grid(s)(r[0]) for s, r in zip(placement.sites, ranges, strict=True)}
         design = replace(design, encodings=encodings)
         layers = sorted(placement.inputs, key=lambda layer: -layer.weight.size)
         found = dict(zip(layers, run(partial(self._weight, design), layers), strict=True))
@@ -148,7 +154,20 @@ class _Fitting:
         if moves.noise and shift:
             rng = np.random.default_rng([self._observer.seed, layers[0].node.index])
             return Gauge(linked.with_noise(chosen.first, rng), tuple(sites), span)
+        if moves.integer_constants and span and isinstance(source := span.sources[0], Affine):
+            return Gauge(self._snapped(chosen.first, source), tuple(sites), span)
         return None if best == NONE else Gauge(chosen.first, tuple(sites), span)
+
+    def _snapped(self, smoothing: Smoothing, source: Affine) -> Smoothing:
+        """With gains that put a norm's own on its grid, so that rounding them loses nothing."""
+        graph = self._observer.flow.graph
+        stored = graph.constant(graph.producer[source.gain.name].inputs[source.gain.place])
+        assert stored is not None
+        values = stored.ravel() / smoothing.gain
+        grid = self._form.grid(Bounds(float(values.min()), float(values.max())))
+        rounded = grid.fake_quantize(values)
+        rounded = np.where(rounded == 0, np.copysign(grid.step, values), rounded)
+        return replace(smoothing, gain=smoothing.gain * np.where(values == 0, 1, values / rounded))
 
     def _as_smoothed(self, design: Design) -> Mapping[str, Channels]:
         """The tensors whose ranges do not follow from their channels' first statistics."""
@@ -160,6 +179,14 @@ class _Fitting:
         unfolded = {g.sites[0].name: g.smoothing for g in design.gauges if not g.span}
         return self._observer.observe(Watch(axes, (), folds, unfolded)).channels
 
+    def _grid(self, site: Site) -> Grid:
+        """onnxruntime drops a Relu before any 4-bit quantizer, so that one must be unsigned."""
+        form, flow = self._form, self._observer.flow
+        makers = map(flow.producer, flow.strand(site.name, ops.MOVES | ops.COPIES))
+        if form.activation == TensorProto.INT4 and any(x and x.op in ops.CLAMPS for x in makers):
+            return Form(TensorProto.UINT4).grid
+        return form.grid
+
     def _range(
         self, site: Site, design: Design, channels: Mapping[str, Channels]
     ) -> tuple[Bounds, Bounds]:
@@ -167,7 +194,7 @@ class _Fitting:
         calibrator, seen = self._moves.calibrator, channels.get(site.name)
         limits = Bounds() if site in design.gauge_of else site.limits
         if seen and calibrator:
-            bounds, reach = calibrator.bounds(seen, self._form.grid), seen.extremes
+            bounds, reach = calibrator.bounds(seen, self._grid(site)), seen.extremes
         else:
             fit = (
                 self._fits[site][1] if site.axis else Member(channels[site.name]).alone(self._form)
@@ -189,7 +216,8 @@ class _Fitting:
             (smoothing, design.written_as.get(layer)),
             form,
             design.encodings[site].step,
-            self._seen.rows[layer.source] if compensate else [],
+            self._seen.rows.get(layer.source, []),
+            compensate=compensate,
         )
         if not self._moves.correction:
             weight = replace(weight, correction=np.zeros_like(weight.correction))

@@ -20,9 +20,11 @@ def fit_weight(
     form: Form,
     input_step: float,
     rows: Sequence[Array],
+    *,
+    compensate: bool,
 ) -> tuple[Weight, float]:
-    """`smoothings` are the input's and the output's. With `rows` of the input, rounding errors are
-    made to cancel; the share of the error that this leaves is returned too."""
+    """`smoothings` are the input's and the output's. To `compensate` is to make rounding errors
+    cancel on the `rows`, and the share of the error that this leaves is returned too."""
     layer, (before, after) = reader.layer, smoothings
     gain = layer.per_row(before.gain.astype(np.float32))
     values = np.multiply(layer.matrices(), gain[..., None], order="C")
@@ -38,8 +40,10 @@ def fit_weight(
     values /= step.reshape(layer.groups, 1, -1)
 
     mean = layer.per_row(reader.seen.mean.astype(np.float32))
-    if rows:
+    if rows and (compensate or layer.pads):
         inputs = np.concatenate(rows).astype(np.float32).reshape(-1, *gain.shape)
+        mean = inputs.mean(axis=0) if layer.pads else mean  # Padding lowers it, tap by tap.
+    if compensate:
         inputs -= mean
         inputs /= gain
         codes, left = rounding.compensated(values, inputs.swapaxes(0, 1), form.largest_code)

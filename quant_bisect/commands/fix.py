@@ -18,7 +18,7 @@ from quant_bisect.commands.effort import deadline_in
 from quant_bisect.commands.material import Material
 from quant_bisect.commands.repair import Gain, Plan, Repair, Spared, Wish
 from quant_bisect.commands.starting import Start
-from quant_bisect.commands.subject import WEIGHTS_UNSEEN, Subject
+from quant_bisect.commands.subject import WEIGHTS_UNSEEN, Subject, find_data
 from quant_bisect.commands.verification import Latency, verify
 from quant_bisect.data.sources import Data
 from quant_bisect.errors import InputError, listing, one_of
@@ -136,6 +136,7 @@ def fix(
         pair, earlier = start.pair(blueprint, outputs), start.earlier(outputs)
         twin = start.twin or start.given
         fed = replace(pair.reference.graph, storage=start.given.storage)
+        data = find_data(start.given) if data is None else data
         material = Material.open(
             fed, criterion, (data, samples), (eval_data, eval_labels), (twin.path, "fix")
         )

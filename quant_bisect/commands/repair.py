@@ -189,8 +189,9 @@ class Repair:
 
     def _from_float(self, reserve: int) -> Plan:
         flow, target = self.bench.pair.twin_flow, self.wish.target
-        layers, moves = layers_of(flow), Moves(new_operators=target is not Target.NPU)
+        layers, moves = layers_of(flow), Moves()
         if target is Target.NPU:
+            moves = Moves(new_operators=False, integer_constants=True)
             where = npu.on_every_tensor(flow, layers, npu.NPU)
         elif target is Target.TENSORRT:
             where = placement.for_tensorrt(flow, layers)

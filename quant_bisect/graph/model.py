@@ -209,7 +209,7 @@ class Graph:
         return name
 
     def constant(self, name: str) -> Array | None:
-        """The value of a stored tensor, also through a quantizer, a Transpose or a Cast."""
+        """The value of a stored tensor, also through a quantizer, a change of shape or a Cast."""
         if name in self.initializers:
             return self.storage.array(self.initializers[name])
         node = self.producer.get(name)
@@ -226,13 +226,16 @@ class Graph:
             encoding, value = quantizer.encoding, self.constant(quantizer.nodes[0].inputs[0])
             convert = encoding.dequantize if quantizer.stored else encoding.fake_quantize
             return None if value is None else convert(value)
-        if node.op not in ("Identity", "Transpose", "Cast"):
+        if node.op not in ("Identity", "Transpose", "Cast", "Reshape"):
             return None
         value = self.constant(node.inputs[0])
         if value is not None and node.op == "Cast":
             return value.astype(helper.tensor_dtype_to_np_dtype(node.attribute("to")), copy=False)
         if value is not None and node.op == "Transpose":
             return value.transpose(node.attribute("perm"))
+        if value is not None and node.op == "Reshape":
+            shape = self.constant(node.input(1))
+            return None if shape is None or not shape.all() else value.reshape(shape)
         return value
 
     def unrounded(self, quantizer: Quantizer) -> Array:
