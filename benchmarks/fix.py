@@ -5,6 +5,7 @@ What has been measured is kept in WORK/MODEL/fix.json, so that a rerun goes on f
 
 import argparse
 import json
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -98,8 +99,9 @@ def main():
     parser.add_argument("--peer-samples", type=int, help="compare with the peers on only so many")
     parser.add_argument("--timeout", type=int, default=600, help="seconds for a peer")
     args = parser.parse_args()
-    for name in args.models:
-        measure(name, args)
+    for name in args.models:  # A child's peak memory counts its parent's, so each starts afresh.
+        with ProcessPoolExecutor(1) as pool:
+            pool.submit(measure, name, args).result()
 
 
 if __name__ == "__main__":

@@ -39,7 +39,7 @@ def offenders(path):
 
 def test_every_offending_node_is_named_at_once(quantized):
     files = quantized(small.transformer())
-    with pytest.raises(InputError, match="--target tensorrt") as caught:
+    with pytest.raises(InputError, match="--float") as caught:
         build(files.twin)
     assert set(offenders(files.twin)) <= set(str(caught.value).replace(",", " ").split())
     assert not list(Path().glob("*.engine"))

@@ -167,6 +167,31 @@ def test_portable_weights_cannot_overflow_16_bits(quantized):
     assert not any("VNNI" in notice for notice in result.notices)
 
 
+def test_a_batch_norm_is_folded_and_a_gemm_before_a_relu_runs_in_integers(quantized):
+    net = small.ConvBuilder(0)
+    x = net.conv(net.input("x", [1, 3, 8, 8]), 3, 8)
+    gain, variance = (1 + net.random(8, scale=0.2) for _ in range(2))
+    x = net.op(
+        "Relu", net.op("BatchNormalization", x, gain, net.random(8), net.random(8), variance)
+    )
+    x = net.op("Relu", net.classifier(x, 8, 32))
+    files = quantized(proto := net.finish(y=net.op("Add", x, net.op("Tanh", x))), samples=64)
+    result = qb.fix(files.model)
+    assert "BatchNormalization" not in {
+        node.op_type for node in onnx.load(result.output).graph.node
+    }
+    assert integer_weights(files.model, result.output) == 1
+    assert error(files.model, result.output, other_samples(proto)) < 1e-3
+
+
+def test_features_in_unlike_units_are_equalised():
+    net, units = small.ConvBuilder(0), np.geomspace(1, 1e5, 8, dtype=np.float32)
+    x = net.op("MatMul", net.input("x", [1, 12, 8]), net.random(8, 16) / units[:, None])
+    onnx.save(proto := net.finish(y=net.mlp(x, 16)), "model.onnx")
+    feeds = [{"x": feed["x"] * units} for feed in small.samples(proto, 48)]
+    assert error("model.onnx", qb.fix("model.onnx", data=feeds[:40]).output, feeds[40:]) < 1e-3
+
+
 def test_one_sample_claims_no_goal(quantized):
     result = qb.fix(quantized(small.transformer(), samples=1).model)
     assert (result.met, result.in_sample) == (None, True)

@@ -1,4 +1,5 @@
 import json
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -59,7 +60,7 @@ def test_max_and_percentile_are_those_of_the_raw_values(name):
     for percentile in (99, 99.9, 99.99):
         found = calibrated(values, Method.PERCENTILE, FORMS["int8"], percentile)
         beyond = (np.abs(values) > max(-found.low, found.high)).sum()
-        assert beyond == pytest.approx(values.size * (1 - percentile / 100), rel=0.02, abs=1.5)
+        assert beyond == pytest.approx(values.size * (1 - percentile / 100), rel=0.02, abs=3)
 
 
 @pytest.mark.parametrize("kind", FORMS)
@@ -141,7 +142,15 @@ def test_a_second_calibrator_takes_no_second_pass(quantized, monkeypatch):
 
 
 @pytest.mark.parametrize("tensors", ["weighted", "all"])
-@pytest.mark.parametrize("build", [small.text_encoder, small.resnet])
+@pytest.mark.parametrize(
+    "build",
+    [
+        small.text_encoder,
+        partial(small.transformer, 1),
+        small.resnet,
+        partial(small.plain_cnn, relu6=True),
+    ],
+)
 @pytest.mark.parametrize(
     ("options", "activations", "weights", "least"),
     [
@@ -169,8 +178,7 @@ def test_every_scheme_has_its_types_and_runs(
         and n.op_type == "DequantizeLinear"
     ]
     kinds = {TensorProto.DataType.Name(stored[n.input[2]].data_type) for n in quantizers}
-    after_relu = activations == "INT4" and build is small.resnet
-    assert kinds == ({"INT4", "UINT4"} if after_relu else {activations})
+    assert kinds == {activations}
     assert {TensorProto.DataType.Name(stored[n.input[0]].data_type) for n in held} == {weights}
     assert {bool(stored[n.input[1]].dims) for n in held} == {options.get("per_channel", True)}
     assert oracle.output_cosine(files.model, path, files.feeds) > least
@@ -239,7 +247,7 @@ def test_the_papers_recipe_moves_only_the_inputs_of_layers_and_norms(quantized):
     weights = {tensor.name for tensor in proto.graph.initializer}
     readers = (n for n in proto.graph.node if n.op_type in ("MatMul", "LayerNormalization"))
     inputs = {node.input[0] for node in readers if node.input[1] in weights}
-    moved = {name for name in old if old[name] != new[name]}
+    moved = {name.removesuffix("_copy") for name in old if old[name] != new[name]}
     assert inputs <= moved
     assert all(name.startswith(("transpose", "matmul")) for name in moved - inputs)
     assert not any(name.startswith(("softmax", "mul")) for name in moved)

@@ -21,6 +21,7 @@ from quant_bisect.graph.layers import find_layers
 from quant_bisect.graph.lowering import write
 from quant_bisect.graph.reading import read
 from quant_bisect.graph.recipe import AddQuantizer, Recipe, Rescale, SetCodes, SwitchOff
+from quant_bisect.graph.shapes import tensor_shapes
 from quant_bisect.graph.spans import Spans
 from quant_bisect.progress import SILENT
 from quant_bisect.targets.placement import Form, on_layers
@@ -39,6 +40,32 @@ def spelled_out_norm():
     x = net.op("Add", net.op("Mul", net.op("Tanh", x), 1 + net.random(16) / 9), net.random(16))
     y = net.op("MatMul", x, net.random(16, 16))
     return net.finish(y=net.op("Add", net.op("Tanh", y), net.linear(x, 16, 16)))
+
+
+def shuffled_channels():
+    net = small.ConvBuilder(0)
+    x = net.op("Reshape", net.unit(net.input("x", [1, 3, 4, 4]), 3, 8), np.array([1, 2, 4, 4, 4]))
+    x = net.op("Reshape", net.op("Transpose", x, perm=[0, 2, 1, 3, 4]), np.array([1, 8, 4, 4]))
+    return net.finish(y=net.conv(x, 8, 8))
+
+
+def tokens_as_channels():
+    net = small.ConvBuilder(0)
+    x = net.op("Transpose", net.norm(net.input("x", [1, 8, 8]), 8), perm=[0, 2, 1])
+    return net.finish(y=net.linear(x, 8, 8))
+
+
+def mean_of_channels():
+    net = small.ConvBuilder(0)
+    x = net.op("ReduceMean", net.linear(net.input("x", [1, 8, 8]), 8, 8), axes=[2], keepdims=0)
+    return net.finish(y=net.linear(x, 8, 8))
+
+
+def attention_with_a_sink():
+    net = small.ConvBuilder(0)
+    x = net.input("x", [1, 8, 8])
+    weights = net.op("Mul", net.op("Softmax", net.linear(x, 8, 8)), np.float32(0.5))
+    return net.finish(y=net.linear(net.op("MatMul", weights, net.linear(x, 8, 8)), 8, 8))
 
 
 def shared_constants():
@@ -63,12 +90,20 @@ def shared_constants():
         (small.detector, 4),
         (spelled_out_norm, 1),
         (shared_constants, 2),
+        (shuffled_channels, 0),
+        (tokens_as_channels, 0),
+        (mean_of_channels, 0),
+        (attention_with_a_sink, 1),
     ],
 )
 def test_any_smoothing_folded_into_its_span_changes_no_output(build, least):
     proto, rng = build(), np.random.default_rng(0)
     flow, layers = loaded(proto)
-    placement, finder = on_layers(layers, Form()), Spans(flow, layers)
+    shapes = {name: value.shape for name, value in small.samples(proto, 1)[0].items()}
+    placement, finder = (
+        on_layers(layers, Form()),
+        Spans(flow, layers, tensor_shapes(flow.graph, shapes)),
+    )
     spans = {span: layer for layer in layers if (span := finder.around(layer))}
     gauges = [
         Gauge(

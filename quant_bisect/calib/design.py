@@ -154,18 +154,24 @@ class Design:
                 yield Rescale(layer.name, 1, layer.along_inputs(before.gain))
             if after:
                 yield Rescale(layer.name, 1, layer.along_outputs(gain))
-        if layer.bias_values.any() or offset.any() or (layer.biased and products is not None):
-            yield _bias(layer, gain, offset * gain, products)
+        if offset.any() or (layer.biased and (data or after)):
+            yield _bias(layer, gain, offset * gain, products, integer=bool(data))
 
 
-def _bias(layer: Layer, gain: Array, offset: Array, products: Array | None) -> Edit:
-    """Integer kernels take a bias on the grid of their products."""
+def _bias(
+    layer: Layer, gain: Array, offset: Array, products: Array | None, *, integer: bool
+) -> Edit:
+    """Integer kernels take a bias on the grid of their products. A float one after an `integer`
+    MatMul gets the rank of the result, or onnxruntime would make the two a float Gemm."""
     name, place = layer.bias or (layer.name, None)
     if products is not None:
         grid = INT32.with_scale(products)
         return SetCodes(name, place, grid, grid.quantize(layer.bias_values * gain + offset))
     factor = gain.astype(np.float32) if (gain != 1).any() and layer.bias else None
-    return Rescale(name, place, factor, offset.astype(np.float32))
+    leading = (
+        [1] * (layer.rank - 1) if integer and layer.node.op == "MatMul" and layer.rank > 2 else []
+    )
+    return Rescale(name, place, factor, offset.astype(np.float32).reshape(*leading, -1))
 
 
 def _fold(source: Affine, smoothing: Smoothing) -> Iterator[Edit]:

@@ -11,7 +11,7 @@ from quant_bisect.metrics import Array
 class Evolution:
     """A search that starts at the origin. The same seed and losses give the same candidates."""
 
-    def __init__(self, dimensions: int, sigma: float, seed: int, *, diagonal: bool) -> None:
+    def __init__(self, dimensions: int, sigma: float, seed: int, *, diagonal: bool = True) -> None:
         """A `diagonal` one learns no correlations and mirrors its samples, for few evaluations."""
         with warnings.catch_warnings(action="ignore"):
             import cma

@@ -9,21 +9,21 @@ from enum import StrEnum
 from functools import partial
 
 import numpy as np
-from onnx import TensorProto
 from threadpoolctl import threadpool_limits
 
-from quant_bisect.calib.calibrators import Calibrator, Grid
+from quant_bisect.calib.calibrators import Calibrator
 from quant_bisect.calib.design import Design, Gauge, Weight
 from quant_bisect.calib.observer import Observer, Watch, with_fill
 from quant_bisect.calib.smoothing import NONE, Fit, Linked, Member, Reader, Smoothing
 from quant_bisect.calib.statistics import Channels
 from quant_bisect.calib.weights import fit_weight
-from quant_bisect.graph import ops
+from quant_bisect.data.split import size_of
 from quant_bisect.graph.encoding import Bounds
 from quant_bisect.graph.layers import Layer
 from quant_bisect.graph.recipe import Recipe
+from quant_bisect.graph.shapes import tensor_shapes
 from quant_bisect.graph.spans import Affine, Span, Spans
-from quant_bisect.targets.placement import Form, Placement, Site
+from quant_bisect.targets.placement import Placement, Site
 
 FREE, WORTH_A_NODE = 0.95, 0.7
 """The share of the error that a folded smoothing may leave, and one that adds an operator."""
@@ -31,13 +31,15 @@ LEFT_BY_ROUNDING = 0.6
 """The share of the weights' error that compensated rounding usually leaves."""
 WORTH_ROUNDING = 0.15
 """Weights with less than this share of their layers' error are rounded to the nearest."""
+_WIDENED = 257
+"""An input that is widened to 16 bits has a step this much finer."""
 
 
 class Step(StrEnum):
     PLAIN = "plain"
     PER_CHANNEL = "per-channel"
-    SMOOTHING = "smoothing"
     RANGES = "ranges"
+    SMOOTHING = "smoothing"
     CORRECTION = "bias-correction"
     ROUNDING = "rounding"
 
@@ -97,7 +99,7 @@ class _Fitting:
         seen = self._as_smoothed(design)
         progress.stage("Fitting ranges and weights", len(placement.inputs))
         ranges = list(run(lambda site: self._range(site, design, seen), placement.sites))
-        encodings = {s: self._grid(s)(r[0]) for s, r in zip(placement.sites, ranges, strict=True)}
+        encodings = {s: self._form.grid(r[0]) for s, r in zip(placement.sites, ranges, strict=True)}
         design = replace(design, encodings=encodings)
         layers = sorted(placement.inputs, key=lambda layer: -layer.weight.size)
         found = dict(zip(layers, run(partial(self._weight, design), layers), strict=True))
@@ -117,7 +119,9 @@ class _Fitting:
     def _linked(self) -> Iterator[tuple[list[Site], Span | None]]:
         """The sites that have channels: together if they lie in one span, and else alone."""
         inputs, channels = self._placement.inputs, self._seen.channels
-        spans = Spans(self._observer.flow, list(inputs))
+        flow, feed = self._observer.flow, max(self._observer.feeds, key=size_of)
+        shapes = tensor_shapes(flow.graph, {name: value.shape for name, value in feed.items()})
+        spans = Spans(flow, list(inputs), shapes)
         span_of = {n: span for x in inputs if (span := spans.around(x)) for n in span.tensors}
         sharing: dict[Span | None, list[Site]] = defaultdict(list)
         for site in (site for site in self._placement.sites if site.axis):
@@ -179,14 +183,6 @@ class _Fitting:
         unfolded = {g.sites[0].name: g.smoothing for g in design.gauges if not g.span}
         return self._observer.observe(Watch(axes, (), folds, unfolded)).channels
 
-    def _grid(self, site: Site) -> Grid:
-        """onnxruntime drops a Relu before any 4-bit quantizer, so that one must be unsigned."""
-        form, flow = self._form, self._observer.flow
-        makers = map(flow.producer, flow.strand(site.name, ops.MOVES | ops.COPIES))
-        if form.activation == TensorProto.INT4 and any(x and x.op in ops.CLAMPS for x in makers):
-            return Form(TensorProto.UINT4).grid
-        return form.grid
-
     def _range(
         self, site: Site, design: Design, channels: Mapping[str, Channels]
     ) -> tuple[Bounds, Bounds]:
@@ -194,7 +190,7 @@ class _Fitting:
         calibrator, seen = self._moves.calibrator, channels.get(site.name)
         limits = Bounds() if site in design.gauge_of else site.limits
         if seen and calibrator:
-            bounds, reach = calibrator.bounds(seen, self._grid(site)), seen.extremes
+            bounds, reach = calibrator.bounds(seen, self._form.grid), seen.extremes
         else:
             fit = (
                 self._fits[site][1] if site.axis else Member(channels[site.name]).alone(self._form)
@@ -215,7 +211,7 @@ class _Fitting:
             reader,
             (smoothing, design.written_as.get(layer)),
             form,
-            design.encodings[site].step,
+            design.encodings[site].step / (_WIDENED if self._moves.integer_constants else 1),
             self._seen.rows.get(layer.source, []),
             compensate=compensate,
         )
@@ -227,8 +223,8 @@ class _Fitting:
         return weight, {
             Step.PLAIN: share * plain.error_at_extremes + raw(unchanged, coarse),
             Step.PER_CHANNEL: share * plain.error_at_extremes + raw(unchanged, form),
-            Step.SMOOTHING: share * fit.error_at_extremes + raw(smoothing, form),
-            Step.RANGES: share * fit.error + raw(smoothing, form),
+            Step.RANGES: share * plain.error + raw(unchanged, form),
+            Step.SMOOTHING: share * fit.error + raw(smoothing, form),
             Step.CORRECTION: share * fit.error + nearest,
             Step.ROUNDING: share * fit.error + left * nearest,
         }

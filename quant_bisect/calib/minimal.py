@@ -83,10 +83,10 @@ class FewestEdits(Remedies[Change]):
 
     def ranked(self, damage: Mapping[Change, float], *, thrifty: bool) -> list[Change]:
         """A quantizer's damage is divided between its changes as its local error is."""
+        whole = self.local_errors
         divided = {
-            change: damage[options[-1]] * (change.error + 1e-12) / (whole + 1e-12)
+            change: damage[options[-1]] * (change.error + 1e-12) / (whole[options[-1]] + 1e-12)
             for options in self._changes
-            for whole in [sum(change.error for change in options)]
             for change in options
         }
         return super().ranked(divided, thrifty=thrifty)

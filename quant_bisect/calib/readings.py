@@ -130,8 +130,7 @@ def _sites(
 def _is_modelled(flow: Flow, node: Node) -> bool:
     """Whether the operator gives the same result on some rows as on all of them."""
     if node.op in ops.SOFTMAXES | ops.TOKEN_NORMS:
-        known = flow.graph.types.get(node.output)
-        rank = len(known.tensor_type.shape.dim) if known else 0
+        rank = flow.graph.rank(node.output)
         default = 1 if node.op in ops.SOFTMAXES and flow.graph.opset < 13 else -1
         return node.attribute("axis", default) in (-1, rank - 1) and len(node.outputs) == 1
     if node.op == "Gemm":

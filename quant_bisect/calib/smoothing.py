@@ -21,7 +21,7 @@ from quant_bisect.calib.statistics import Channels
 from quant_bisect.graph.encoding import CODE_LIMITS, Bounds
 from quant_bisect.graph.layers import Layer
 from quant_bisect.metrics import Array
-from quant_bisect.targets.placement import Form
+from quant_bisect.targets.placement import WEIGHTED, Form
 
 CLIPPING_WEIGHT = 8
 """At 8 bits, a rare large value matters more than the same squared error spread over many."""
@@ -42,6 +42,10 @@ class Strength(NamedTuple):
 
 NONE = Strength()
 _CURVES = [(0.35, 0.05), (0.6, 0.05), (0.85, 0.05), (0.6, 0.5), (1.0, 0.3), (1.0, 1.2)]
+_EQUAL = (1.0, 1e-6)
+"""For channels in unlike units. It would ruin a weight with one scale that it is folded into."""
+FEW_ROWS, CLEAR_GAIN = 256, 0.25
+"""With so few values in a channel, a smoothing must leave at most this share of the error."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,8 +135,9 @@ class Member:
         errors = noise * (weights[0] @ rounded.sum(axis=0) / (len(some) or 1))
         errors += CLIPPING_WEIGHT * np.add.outer(below, above)
 
-        # One sample says nothing of the next, and one channel too little of the tails.
-        allowed = (1.2 if len(seen.low) < 2 else 0.99 if some.shape[1] < 2 else 0) < REACHES
+        # A few values say little of the next ones, and one channel too little of the tails.
+        few = len(seen.low) < 2 or seen.count < FEW_ROWS
+        allowed = (1.1 if few else 0.99 if some.shape[1] < 2 else 0) < REACHES
         valid = np.diag(allowed) if form.symmetric else np.outer(allowed, allowed)
         best = np.unravel_index(np.where(valid, errors, np.inf).argmin(), errors.shape)
         return Fit(
@@ -156,7 +161,8 @@ class Linked:
         shift = (first.low + first.high) / 2 * strength.centred
         sizes = [np.maximum(m.high - shift, shift - m.low) for m in self.members]
         sizes = [size / (np.quantile(size[0], 0.9) or size[0].max() or 1.0) for size in sizes]
-        gain = (np.sqrt(np.square(sizes).mean(axis=0)) + strength.floor) ** strength.power
+        size = np.sqrt(np.square(sizes).mean(axis=0))
+        gain = (np.where(size > 0, size, 1) + strength.floor) ** strength.power
         return Smoothing(gain.astype(np.float32), shift)
 
     def best(self, weight_share: float, needed: float, *, shift: bool) -> Strength:
@@ -172,8 +178,10 @@ class Linked:
             )
 
         best, least = NONE, error(NONE)
+        needed = CLEAR_GAIN if self.members[0].seen.count < FEW_ROWS else needed
+        usual = [*_CURVES, _EQUAL] if self.form.per_channel == WEIGHTED else _CURVES
         for centred in (False, True)[: 1 + shift]:
-            curves = [(0.0, 0.0), *_CURVES] if centred else _CURVES
+            curves = [(0.0, 0.0), *usual] if centred else usual
             found, strength = min((error(s := Strength(*curve, centred)), s) for curve in curves)
             if found < needed * least:
                 best, least = strength, found

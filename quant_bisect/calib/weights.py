@@ -10,8 +10,8 @@ from quant_bisect.calib.smoothing import Reader, Smoothing
 from quant_bisect.metrics import Array
 from quant_bisect.targets.placement import Form
 
-_BIAS_STEPS = 2**22
-"""What an int32 bias may hold, with room for the input's grid to become 257 times finer."""
+_BIAS_STEPS = 2**30
+"""What an int32 bias may hold. A float one too, since onnxruntime may make it int32."""
 
 
 def fit_weight(
@@ -29,10 +29,9 @@ def fit_weight(
     gain = layer.per_row(before.gain.astype(np.float32))
     values = np.multiply(layer.matrices(), gain[..., None], order="C")
     step = np.maximum(values.max(axis=1), -values.min(axis=1)).ravel() / form.largest_code
-    if layer.node.op in form.integer_bias:
-        moved = (layer.per_row(before.shift)[:, None] @ layer.matrices()).ravel()
-        bias = layer.bias_values + moved - (after.shift if after else 0)
-        step = np.maximum(step, np.abs(bias) / input_step / _BIAS_STEPS)
+    moved = (layer.per_row(before.shift)[:, None] @ layer.matrices()).ravel()
+    bias = layer.bias_values + moved - (after.shift if after else 0)
+    step = np.maximum(step, np.abs(bias) / input_step / _BIAS_STEPS)
     if layer.node.op not in form.per_channel:
         scale = after.gain if after else np.ones(layer.fan_out)
         step = (step / scale).max() * scale

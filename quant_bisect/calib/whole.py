@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
@@ -39,43 +40,31 @@ class Whole:
 
     def recipe(self, kernels: Sequence[Kernel], wide: Collection[Site] = ()) -> Recipe:
         """Operators that are not among the `kernels` stay float."""
-        design, graph = self.design, self.flow.graph
-        widened = {kernel for kernel in kernels if any(site in wide for site in kernel.sites)}
-        maker = {name: k for k in kernels for node in k.nodes for name in node.outputs}
-        site_of = {name: site for k in kernels for site in k.sites for name in site.tensors}
-        made = {
-            name: self.grid(site, wide=site in wide or maker.get(name) in widened)
-            for name, site in site_of.items()
-        }
-        seen = {
-            kernel: {n: self.grid(site_of[n], wide=kernel in widened) for n in read if n in made}
-            for kernel in kernels
-            for read in [kernel.nodes[0].inputs]
-        }
-        grids = {k.layer: seen[k][k.layer.data] for k in kernels if k.layer}
-        folds = Recipe(tuple(design.constants(grids, design.gauges)))
-        edits: list[Edit] = [AddQuantizer(name, grid) for name, grid in made.items()]
-        for kernel in kernels:
-            node, own = kernel.nodes[0], seen[kernel]
-            edits += [
-                AddQuantizer(node.output, own[name], place)
-                for place, name in enumerate(node.inputs)
-                if name in own and own[name] != made[name]
-            ]
-            form = WIDE if kernel in widened else design.placement.form
-            constants = self._constants(node, form, own.get(node.inputs[0]), folds)
-            earlier = folds.by_node.get(node.output, ())
-            if not kernel.layer and not graph.variables.issuperset(node.inputs):
-                edits += design.once((kernel, form, *own.values(), *earlier), constants)
+        design, widths = self.design, _Widths(kernels, wide)
+        grid = cache(lambda name, is_wide: self.grid(widths.site_of[name], wide=is_wide))
+        inputs = {k.layer: grid(k.layer.data, k in widths.widened) for k in kernels if k.layer}
+        folds = Recipe(tuple(design.constants(inputs, design.gauges)))
+        edits: list[Edit] = [AddQuantizer(name, grid(name, w)) for name, w in widths.made.items()]
+        edits += [
+            AddQuantizer(node.output, grid(node.inputs[place], is_wide), place)
+            for node, place, is_wide in widths.conversions()
+        ]
+        for kernel in (kernel for kernel in kernels if not kernel.layer):
+            node, is_wide = kernel.nodes[0], kernel in widths.widened
+            data = grid(node.inputs[0], is_wide) if node.inputs[0] in widths.made else None
+            constants = self._constants(
+                node, WIDE if is_wide else design.placement.form, data, folds
+            )
+            edits += design.once(
+                (kernel, is_wide, data, *folds.by_node.get(node.output, ())), constants
+            )
         return folds.then(edits)
 
     def quantizers(self, kernels: Sequence[Kernel], wide: Collection[Site]) -> tuple[int, int]:
         """How many activation quantizers are at 16 bits, and how many there are."""
-        widened = {kernel for kernel in kernels if any(site in wide for site in kernel.sites)}
-        by_wide = {name for k in widened for node in k.nodes for name in node.outputs}
-        names = {name: site for k in kernels for site in k.sites for name in site.tensors}
-        found = {(name, site in wide or name in by_wide) for name, site in names.items()}
-        found |= {(n, k in widened) for k in kernels for n in k.nodes[0].inputs if n in names}
+        widths = _Widths(kernels, wide)
+        converted = {(node.inputs[place], is_wide) for node, place, is_wide in widths.conversions()}
+        found = [*widths.made.items(), *converted]
         return sum(is_wide for _, is_wide in found), len(found)
 
     def grid(self, site: Site, *, wide: bool) -> Encoding:
@@ -100,7 +89,7 @@ class Whole:
                 least = max(-bounds.low, bounds.high) / 2**30
                 grid = INT32.with_scale(max(data.step * gain.step, least))
             elif node.op in ops.LAYERS | NORMS and not (node.op in ops.MOVES and form is WIDE):
-                grid = gain = (narrow if narrow.largest_code < 128 else form).grid(bounds)
+                grid = gain = narrow.grid(bounds)
             else:
                 grid = form.grid(bounds)
             yield SetCodes(node.output, place, grid, grid.quantize(values))
@@ -109,3 +98,22 @@ class Whole:
         """A mask's fill is brought near, where it masks as well and leaves codes for the rest."""
         lowest = FILL_IN_SCORES if node.output in self.flow.scores else -MASK_FILL
         return np.where(values > lowest, np.minimum(values, MASK_FILL), np.float32(FILL_IN_SCORES))
+
+
+class _Widths:
+    """Which kernels and tensors are wide, if these sites are."""
+
+    def __init__(self, kernels: Sequence[Kernel], wide: Collection[Site]) -> None:
+        self._kernels = kernels
+        self.widened = {kernel for kernel in kernels if any(site in wide for site in kernel.sites)}
+        self.site_of = {name: site for k in kernels for site in k.sites for name in site.tensors}
+        by_wide = {name for k in self.widened for node in k.nodes for name in node.outputs}
+        self.made = {name: site in wide or name in by_wide for name, site in self.site_of.items()}
+
+    def conversions(self) -> Iterator[tuple[Node, int, bool]]:
+        """The operands that are made at another width than their operator's, with that width."""
+        for kernel in self._kernels:
+            node, is_wide = kernel.nodes[0], kernel in self.widened
+            for place, name in enumerate(node.inputs):
+                if self.made.get(name, is_wide) != is_wide:
+                    yield node, place, is_wide

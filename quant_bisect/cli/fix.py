@@ -57,7 +57,8 @@ def run(args: argparse.Namespace) -> bool:
     result: FixResult | ReplayResult
     if args.recipe:
         _refuse_with_recipe(args)
-        result = replay(model, twin, recipe=args.recipe, output=args.output)
+        data = given.options.get("data")
+        result = replay(model, twin, recipe=args.recipe, output=args.output, data=data)
         show_replay(session.console, result)
     else:
         with session.progress() as progress:
@@ -73,7 +74,7 @@ def run(args: argparse.Namespace) -> bool:
 
 
 def _refuse_with_recipe(args: argparse.Namespace) -> None:
-    for name in (*_GOALS, "time_limit", "html"):
-        if getattr(args, name) is not None:
+    for name in (*_GOALS, *_SWITCHES, "target", "shapes", "time_limit", "html"):
+        if getattr(args, name) is not None and getattr(args, name) is not False:
             flag = f"--{name.replace('_', '-')}"
             raise InputError(f"--recipe repeats a saved repair as it was. Leave out {flag}.")

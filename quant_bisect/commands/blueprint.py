@@ -20,7 +20,7 @@ from quant_bisect.files import atomic, check_output, sha256, write_json
 from quant_bisect.graph import recipe_file
 from quant_bisect.graph.lowering import write
 from quant_bisect.graph.model import Graph
-from quant_bisect.graph.preparing import with_opset, with_shapes
+from quant_bisect.graph.preparing import with_norms_folded, with_opset, with_shapes
 from quant_bisect.graph.recipe import UNCHANGED, Recipe
 from quant_bisect.targets import Target
 from quant_bisect.targets.half import to_half
@@ -41,7 +41,7 @@ class Blueprint:
     """If the float part is made FP16, the nodes that are not."""
 
     def prepared(self, graph: Graph) -> Graph:
-        return with_shapes(with_opset(graph, self.opset), self.shapes)
+        return with_shapes(with_norms_folded(with_opset(graph, self.opset)), self.shapes)
 
     def write(self, prepared: Graph, path: Path) -> None:
         if self.fp32_nodes is None:
@@ -126,7 +126,7 @@ def check_outputs(subject: Subject, model: Path, other_inputs: Sequence[Path]) -
 
 
 def recipe_beside(model: Path) -> Path:
-    return model.with_suffix(".recipe.json")
+    return model.with_name(f"{model.name.removesuffix('.onnx')}.recipe.json")
 
 
 def arrays_beside(recipe: Path) -> Path:

@@ -10,7 +10,7 @@ from pathlib import Path
 from quant_bisect.analysis.gate.limits import Check, Limits
 from quant_bisect.calib.goal import Goal
 from quant_bisect.calib.overflow import overflowing_nodes
-from quant_bisect.calib.remedies import INTEGER_WEIGHTS
+from quant_bisect.calib.remedies import FEWEST_INTEGER_WEIGHTS, INTEGER_WEIGHTS
 from quant_bisect.commands.bench import Score
 from quant_bisect.commands.blueprint import Blueprint, check_outputs, recipe_beside
 from quant_bisect.commands.criterion import Criterion, Metric
@@ -158,8 +158,9 @@ def fix(
             verified = verify(draft, repair.bench, earlier, feeds, threads, simulated=simulated)
 
     missed = list(goal.misses(verified.after))
-    if not (goal.given or minimal) and saved.integer.weights < INTEGER_WEIGHTS:
-        missed.append(f"{saved.integer.weights:.1%} of the weights in integer kernels, against 90%")
+    least = FEWEST_INTEGER_WEIGHTS if goal.given else INTEGER_WEIGHTS
+    if not minimal and saved.integer.weights < least:
+        missed.append(f"{saved.integer.weights:.1%} of the weights integer, against {least:.0%}")
     after = Score.of(verified.after.accuracy())
     notices = [WEIGHTS_UNSEEN.format(start.given.path)] if start.given.quantized else []
     return FixResult(
@@ -187,7 +188,7 @@ def fix(
         fitted=len(repair.fingerprints),
         held_out=len(verified.after.judged),
         in_sample=parts.in_sample,
-        notices=(*notices, *_notices(plan, wish), *criterion.notices(after.task)),
+        notices=(*notices, *_notices(plan, wish, verified.latency), *criterion.notices(after.task)),
         next_command=_next(subject, path, wish, missed=bool(missed)),
     )
 
@@ -214,7 +215,14 @@ def _save(repair: Repair, blueprint: Blueprint, plan: Plan, source: Graph, path:
     return _Saved(saved.storage.size, integer)
 
 
-def _notices(plan: Plan, wish: Wish) -> Iterator[str]:
+def _notices(plan: Plan, wish: Wish, latency: Latency | None) -> Iterator[str]:
+    if latency and latency.speedup < 1:
+        yield "It is slower than the float model on this CPU, so it saves only space here."
+    if plan.skipped:
+        yield (
+            "Only Conv, and Gemm and MatMul of an input by a float32 weight, are quantized. These "
+            f"layers are not: {listing((f'{node.name} ({node.op})' for node in plan.skipped), 6)}."
+        )
     if plan.needs_vnni:
         yield NEEDS_VNNI
     if plan.float_tail:

@@ -31,7 +31,7 @@ from quant_bisect.graph.groups import find_groups
 from quant_bisect.graph.lowering import write
 from quant_bisect.graph.model import Graph
 from quant_bisect.graph.pair import pair_up
-from quant_bisect.graph.preparing import with_opset
+from quant_bisect.graph.preparing import with_norms_folded, with_opset
 from quant_bisect.graph.provenance import fitted_on
 from quant_bisect.graph.reading import read
 from quant_bisect.graph.recipe import UNCHANGED, Recipe
@@ -118,7 +118,7 @@ def quantize(
     moves = Moves(smoothquant, bias_correction, rounding, noisyquant, chosen)
 
     given = _float_model(Path(model))
-    graph = with_opset(given, scheme.opset)
+    graph = with_norms_folded(with_opset(given, scheme.opset))
     again = (given.path, "quantize")
     material = Material.open(given, criterion, (data, samples), (eval_data, eval_labels), again)
     subject = Subject.of(given, given, material.source, outputs, criterion)
@@ -161,7 +161,9 @@ def quantize(
         "rounding": rounding,
         "noisyquant": noisyquant,
     }
-    few = f"The paper fits on {paper.SAMPLES} samples, and there were {len(pool)}."
+    notices = criterion.notices(score.task)
+    if named and len(pool) < paper.SAMPLES:
+        notices.append(f"The paper fits on {paper.SAMPLES} samples, and there were {len(pool)}.")
     return QuantizeResult(
         subject=subject,
         output=path,
@@ -177,10 +179,7 @@ def quantize(
         fitted=len(pool),
         held_out=held_out,
         in_sample=parts.in_sample,
-        notices=(
-            *[few] * bool(preset and len(pool) < paper.SAMPLES),
-            *criterion.notices(score.task),
-        ),
+        notices=tuple(notices),
         next_command=subject.command("diagnose" if wanting else "gate", quantized=path),
     )
 

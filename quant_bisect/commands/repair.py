@@ -21,7 +21,7 @@ from quant_bisect.commands.bench import Bench
 from quant_bisect.commands.criterion import Criterion
 from quant_bisect.commands.effort import Effort
 from quant_bisect.data import Feed
-from quant_bisect.data.split import Split, fingerprint
+from quant_bisect.data.split import Split, fingerprint, size_of
 from quant_bisect.errors import InputError
 from quant_bisect.graph.flow import Flow
 from quant_bisect.graph.layers import Layer, find_layers
@@ -98,6 +98,8 @@ class Plan:
     """For an NPU, the activation quantizers at 16 bits, and all of them."""
     float_tail: Sequence[Node] = ()
     unsupported: Sequence[Node] = ()
+    skipped: Sequence[Node] = ()
+    """The layers of a kind that is not quantized."""
     needs_vnni: bool = False
     evaluations: int = 0
 
@@ -140,7 +142,7 @@ class Repair:
         pace = (time.monotonic() - start) / len({*bench.fit, *bench.choose})
         spare = [] if parts.choose is parts.fit else parts.choose[len(bench.choose) :]
         feeds = [pair.for_twin(feed) for feed in (*parts.fit, *spare)]
-        usual = sorted(feeds, key=lambda feed: sum(x.size for x in feed.values()))[len(feeds) // 2]
+        usual = sorted(feeds, key=size_of)[len(feeds) // 2]
         work = product_work(pair.twin_flow, {name: value.shape for name, value in usual.items()})
         macs = sum(cost.macs or TOKENS_IF_UNKNOWN * cost.weights for cost in work.values())
         effort = Effort.of(macs, pace, wish.deadline)
@@ -216,7 +218,11 @@ class Repair:
         gains = _local_gains(fitted, [kernel.layer for kernel in kernels if kernel.layer])
         integer = [node for kernel in kernels for node in kernel.nodes]
         risky = where.form == placement.Form()
-        return replace(plan, gains=[*gains, *plan.gains], integer=integer, needs_vnni=risky)
+        placed = {node for kernel in where.kernels for node in kernel.nodes}
+        skipped = [node for node, work in self.work.items() if work.weights and node not in placed]
+        return replace(
+            plan, gains=[*gains, *plan.gains], integer=integer, skipped=skipped, needs_vnni=risky
+        )
 
     def _spare(
         self, planner: Planner, remedies: Scaled, remedy: str, reserve: int
@@ -272,8 +278,8 @@ def layers_of(flow: Flow) -> list[Layer]:
     if layers := list(find_layers(flow)):
         return layers
     raise InputError(
-        f"{flow.graph.path} has no Conv, Gemm or MatMul with a stored float32 weight outside If, "
-        "Loop and Scan, so there is nothing to quantize. Export it in float32, without those."
+        f"{flow.graph.path} has nothing to quantize: no Conv, nor an unscaled Gemm or MatMul of an "
+        "input by a float32 weight, outside If, Loop and Scan. Export it in float32, without those."
     )
 
 

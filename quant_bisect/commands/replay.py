@@ -1,11 +1,11 @@
 """`qbisect fix --recipe`: make a repaired model again, with no samples."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from quant_bisect.commands.blueprint import Stored, arrays_beside
 from quant_bisect.commands.starting import Start
-from quant_bisect.commands.subject import Subject
+from quant_bisect.commands.subject import Subject, find_data
 from quant_bisect.data.sources import Samples
 from quant_bisect.errors import InputError
 from quant_bisect.files import StrPath, sha256, staged
@@ -29,8 +29,9 @@ def replay(
     *,
     recipe: StrPath,
     output: StrPath | None = None,
+    data: str | None = None,
 ) -> ReplayResult:
-    """The models must be the files that `fix` was given."""
+    """The models must be the files that `fix` was given. `data` is only for the next command."""
     file = Path(recipe)
     stored = Stored.load(file)
     blueprint = stored.blueprint
@@ -50,5 +51,6 @@ def replay(
                 raise InputError(
                     f"The edits in {file} do not make a model ({error}). Undo your changes to it."
                 ) from error
-    command = subject.command("gate", quantized=path)
+    source = data or (None if find_data(start.given) else "samples.npz")
+    command = replace(subject, data=source).command("gate", quantized=path)
     return ReplayResult(subject, path, file, len(blueprint.recipe.edits), identical, command)

@@ -57,11 +57,11 @@ def _draw(samples: Iterable[Feed], seed: int) -> list[Feed]:
         rank = hashlib.sha256(f"{seed}:{fingerprint(feed)}".encode()).digest()
         if rank not in pool:
             pool[rank] = feed
-            size += _bytes(feed)
+            size += size_of(feed)
         while len(pool) > POOL_SAMPLES or (size > POOL_BYTES and len(pool) > 8):
-            size -= _bytes(pool.pop(max(pool)))
+            size -= size_of(pool.pop(max(pool)))
     return [pool[rank] for rank in sorted(pool)]
 
 
-def _bytes(feed: Feed) -> int:
+def size_of(feed: Feed) -> int:
     return sum(array.nbytes for array in feed.values())

@@ -19,7 +19,7 @@ class Draft:
         self.graph = graph
         self.nodes: list[NodeProto] = []
         self.tensors: dict[str, TensorProto] = {}
-        self._made: set[str] = set()
+        self._made = set(graph.inner_names)
 
     def fresh(self, stem: str) -> str:
         taken = (self._made, self.graph.producer, self.graph.initializers, self.graph.readers)
@@ -55,8 +55,23 @@ class Draft:
             self.store(f"{name}_scale", encoding.scale),
             self.store(f"{name}_zero_point", zero_point),
         ]
+        before, after = self._apart(name, encoding)
         if codes is None:
-            held = self.emit(ops.QUANTIZE, [name, *grid], f"{name}_quantized", **axis)
+            source = self.emit("Max", [name], f"{name}_copy") if before else name
+            held = self.emit(ops.QUANTIZE, [source, *grid], f"{name}_quantized", **axis)
         else:
             held = self.store(f"{name}_quantized", codes.astype(zero_point.dtype, copy=False))
-        return self.emit(ops.DEQUANTIZE, [held, *grid], f"{name}_dequantized", **axis)
+        result = self.emit(ops.DEQUANTIZE, [held, *grid], f"{name}_dequantized", **axis)
+        return self.emit("Max", [result], f"{result}_copy") if after else result
+
+    def _apart(self, name: str, encoding: Encoding) -> tuple[bool, bool]:
+        """Whether a copy must stand before the Q, and after the DQ. onnxruntime would merge a 4-bit
+        quantizer with a Relu, a Clip or a MaxPool beside it, and get that wrong."""
+        graph = self.graph
+        if encoding.dtype not in (TensorProto.INT4, TensorProto.UINT4):
+            return False, False
+        maker = graph.producer.get(name)
+        while maker and maker.op in (ops.MOVES | ops.COPIES) - {"MaxPool"}:
+            maker = graph.producer.get(maker.inputs[0])
+        pooled = any(reader.op == "MaxPool" for reader in graph.readers.get(name, ()))
+        return bool(maker and maker.op in ops.CLAMPS | {"MaxPool"}), pooled

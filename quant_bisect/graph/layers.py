@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from quant_bisect.graph import ops
 from quant_bisect.graph.flow import Flow
 from quant_bisect.graph.model import Graph, Node
 from quant_bisect.graph.recipe import Operand
@@ -24,6 +23,8 @@ class Layer:
     bias: Operand | None
     """Where the bias is or, in a Conv or Gemm that has none, where it would go."""
     bias_values: Array = field(repr=False)
+    rank: int
+    """Of its result, or 0 if that is not known."""
 
     @property
     def name(self) -> str:
@@ -147,7 +148,7 @@ def find_layers(flow: Flow) -> Iterator[Layer]:
         given = graph.producer[place.name].input(place.place) if place else ""
         bias = graph.constant(given) if given else np.zeros(count, np.float32)
         if bias is not None and bias.shape[-1:] == (bias.size,) == (count,):
-            yield Layer(node, weight, place, bias.ravel())
+            yield Layer(node, weight, place, bias.ravel(), graph.rank(node.output))
 
 
 def weight_axis(node: Node) -> int:
@@ -164,7 +165,7 @@ def _is_plain(node: Node, weight: Array) -> bool:
 
 def _added_bias(graph: Graph, product: Node, count: int) -> Operand | None:
     readers = graph.readers.get(product.output, [])
-    if len(readers) != 1 or readers[0].op not in ops.SUMS or product.output in graph.outputs:
+    if len(readers) != 1 or readers[0].op != "Add" or product.output in graph.outputs:
         return None
     for place, name in enumerate(readers[0].inputs):
         bias = graph.constant(name)

@@ -18,7 +18,7 @@ from quant_bisect.data.inputs import Input
 from quant_bisect.errors import InputError
 from quant_bisect.graph import ops
 from quant_bisect.graph.encoding import Bounds, Encoding
-from quant_bisect.graph.storage import Storage
+from quant_bisect.graph.storage import Storage, subgraphs
 from quant_bisect.metrics import Array
 
 FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
@@ -129,6 +129,17 @@ class Graph:
         return {name: node for node in self.nodes for name in node.outputs if name}
 
     @cached_property
+    def inner_names(self) -> frozenset[str]:
+        """Of the tensors inside If, Loop and Scan."""
+        names: set[str] = set()
+        graphs = [g for node in self.nodes for g in subgraphs(node.proto)]
+        for graph in graphs:
+            names.update([value.name for value in graph.input], [t.name for t in graph.initializer])
+            names.update(name for node in graph.node for name in node.output)
+            graphs += [inner for node in graph.node for inner in subgraphs(node)]
+        return frozenset(names)
+
+    @cached_property
     def readers(self) -> Mapping[str, list[Node]]:
         """The nodes of the file that read each tensor."""
         readers = defaultdict(list)
@@ -196,6 +207,11 @@ class Graph:
         return {
             value.name: value.type for value in [*graph.output, *graph.value_info, *graph.input]
         }
+
+    def rank(self, name: str) -> int:
+        """0 also where it could not be inferred."""
+        known = self.types.get(name)
+        return len(known.tensor_type.shape.dim) if known else 0
 
     def is_float(self, name: str) -> bool:
         """True also where the type could not be inferred."""

@@ -1,13 +1,22 @@
-"""Changes to a whole graph that come before any recipe: a newer opset, and fixed shapes."""
+"""Changes to a whole graph that come before any recipe: a newer opset, folded norms, shapes."""
 
 from collections.abc import Mapping
 
-from onnx import ModelProto, ValueInfoProto, helper, version_converter
+import numpy as np
+from onnx import (
+    ModelProto,
+    NodeProto,
+    ValueInfoProto,
+    helper,
+    inliner,
+    version_converter,
+)
 
 from quant_bisect.data.inputs import Shape
 from quant_bisect.errors import InputError
-from quant_bisect.graph.model import Graph
-from quant_bisect.graph.reading import interpret
+from quant_bisect.graph.draft import Draft
+from quant_bisect.graph.model import Graph, Node
+from quant_bisect.graph.reading import interpret, reads
 from quant_bisect.graph.shapes import tensor_shapes
 
 PER_CHANNEL_OPSET, OTHER_WIDTHS_OPSET = 13, 21
@@ -16,14 +25,15 @@ PER_CHANNEL_OPSET, OTHER_WIDTHS_OPSET = 13, 21
 def with_opset(graph: Graph, least: int) -> Graph:
     if graph.opset >= least:
         return graph
+    model = inliner.inline_local_functions(graph.proto) if graph.proto.functions else _copy(graph)
     try:
-        converted = version_converter.convert_version(graph.proto, least)
+        converted = version_converter.convert_version(model, least)
     except Exception as error:  # It raises whatever its shape inference does, too.
         raise InputError(
             f"{graph.path} has opset {graph.opset}, these quantizers need {least}, and onnx cannot "
             f"convert it. Export it with opset {least} or later."
         ) from error
-    model, needed = _copy(graph), helper.find_min_ir_version_for(converted.opset_import, True)
+    needed = helper.find_min_ir_version_for(converted.opset_import, True)
     body, stored = model.graph, {tensor.name for tensor in converted.graph.initializer}
     for field in ("node", "initializer"):
         body.ClearField(field)
@@ -36,6 +46,64 @@ def with_opset(graph: Graph, least: int) -> Graph:
         entry.version = least if entry.domain in ("", "ai.onnx") else entry.version
     model.ir_version = max(model.ir_version, needed)
     return interpret(model, graph.storage)
+
+
+def with_norms_folded(graph: Graph) -> Graph:
+    """With each BatchNorm, or Mul or Add by channel, in the Conv before it. It would otherwise run
+    in float between two quantizers."""
+    draft = Draft(graph)
+    folded = {norm: conv for norm in graph.nodes if (conv := _with_norm(draft, norm))}
+    if not folded:
+        return graph
+    model, gone = _copy(graph), {n for norm in folded for n in norm.inputs if n in graph.variables}
+    nodes = [folded.get(node, node.proto) for node in graph.nodes if node.output not in gone]
+    used = {name for node in nodes for name in reads(node)} | set(graph.outputs)
+    unused = set(graph.initializers) - used
+    body = model.graph
+    parts = {
+        "node": nodes,
+        "initializer": [t for t in (graph.initializers | draft.tensors).values() if t.name in used],
+        "input": [value for value in body.input if value.name not in unused],
+        "value_info": [value for value in body.value_info if value.name not in unused | gone],
+    }
+    for field, content in parts.items():
+        body.ClearField(field)
+        getattr(body, field).extend(content)
+    return with_norms_folded(interpret(model, graph.storage))
+
+
+def _with_norm(draft: Draft, norm: Node) -> NodeProto | None:
+    """The Conv before the node, doing the work of both."""
+    graph = draft.graph
+    makers = (graph.producer.get(name) for name in norm.inputs[:2])
+    conv = next((node for node in makers if node and node.op == "Conv"), None)
+    if (
+        not conv
+        or conv.output not in graph.variables
+        or len(graph.readers[conv.output]) > 1
+        or conv.output in graph.outputs
+    ):
+        return None
+    names = [*filter(None, conv.inputs[1:]), *(n for n in norm.inputs if n != conv.output)]
+    values = [value for value in map(graph.constant, names) if value is not None]
+    if len(values) < len(names) or len(norm.outputs) > 1:
+        return None
+    weight, bias = values[0], values[1] if conv.input(2) else 0
+    channels = (len(weight), *[1] * (weight.ndim - 2))
+    if norm.op == "BatchNormalization":
+        gain, shift, mean, variance = values[-4:]
+        gain = gain / np.sqrt(variance + norm.attribute("epsilon", 1e-5))
+        shift = shift - mean * gain
+    elif norm.op in ("Mul", "Add") and values[-1].shape in (channels, (1, *channels)):
+        operand, ones = values[-1].ravel(), np.ones(len(weight))
+        gain, shift = (operand, 0 * ones) if norm.op == "Mul" else (ones, operand)
+    else:
+        return None
+    new = weight * gain.reshape(*channels, 1), bias * gain + shift
+    stored = (draft.store(f"{norm.output}_folded", x.astype(weight.dtype)) for x in new)
+    proto = helper.make_node("Conv", [conv.inputs[0], *stored], [norm.output], conv.proto.name)
+    proto.attribute.extend(conv.proto.attribute)
+    return proto
 
 
 def with_shapes(graph: Graph, shapes: Mapping[str, Shape]) -> Graph:

@@ -48,7 +48,7 @@ def on_every_tensor(flow: Flow, layers: Sequence[Layer], form: Form) -> Placemen
         clamps = [graph.producer[name] for name in made if name not in node.outputs]
         absorbed.update(clamps)
         first.update((name, first.get(name, name)) for name in read)
-        moves = node.op in _SAME_GRID and read and not clamps
+        moves = node.op in _SAME_GRID and read and not clamps and not _pads_with_value(graph, node)
         first.update((name, first[read[0]] if moves else name) for name in made)
         if read or made:
             found[node, *clamps] = [*read, *made]
@@ -87,6 +87,11 @@ def value_places(graph: Graph, node: Node) -> list[int]:
 def unsupported(flow: Flow) -> list[Node]:
     """Shape arithmetic is not among them: with fixed shapes, onnxruntime folds it away."""
     return [node for node in flow.operands if node.op not in _SUPPORTED]
+
+
+def _pads_with_value(graph: Graph, node: Node) -> bool:
+    value = graph.constant(node.input(2))
+    return node.op == "Pad" and bool(node.input(2)) and (value is None or bool(value.any()))
 
 
 def _holds_all(flow: Flow, name: str, first: dict[str, str]) -> bool:

@@ -103,25 +103,32 @@ def on_layers(layers: Sequence[Layer], form: Form) -> Placement:
 def for_onnxruntime(flow: Flow, layers: Sequence[Layer], form: Form) -> Placement:
     """A product needs only its input quantized, and a convolution its output too. Attention stays
     float, in which it runs as fast."""
-    first = {(name := clamped(flow, x.result)): name for x in layers if x.convolves}
+    written = {x: clamped(flow, x.result) for x in layers if _writes_integers(flow, x)}
+    first, axes = {n: n for n in written.values()}, {n: x.axis for x, n in written.items()}
     for node, operands in flow.operands.items():
-        if node.op in _INTEGER_GLUE and all(name in first for name in operands):
+        if node.op in _INTEGER_GLUE and all(axes.get(name) == 1 for name in operands):
             name = clamped(flow, node.output)
-            first[name] = first[operands[0]] if node.op == "MaxPool" else name
+            first[name], axes[name] = first[operands[0]] if node.op == "MaxPool" else name, 1
     sites = _operand_sites([layer for layer in layers if layer.data not in first])
-    sites |= shared_sites(flow, first, dict.fromkeys(first, 1))
-
+    sites |= shared_sites(flow, first, axes)
     read = {layer.data for layer in layers} | set(flow.graph.outputs)
 
     def needs(layer: Layer) -> Iterator[Site]:
         """A sum that no layer reads is still cheaper in integers, in the convolutions' layout."""
         yield sites[layer.data]
-        if layer.convolves:
-            yield sites[result := clamped(flow, layer.result)]
+        if result := written.get(layer):
+            yield sites[result]
             sums = (clamped(flow, node.output) for node in flow.readers[result] if node.op == "Add")
             yield from (sites[name] for name in sums if name in first and name not in read)
 
     return Placement(form, [Kernel((x.node,), tuple(needs(x)), x) for x in layers])
+
+
+def _writes_integers(flow: Flow, layer: Layer) -> bool:
+    """onnxruntime takes a Relu or Clip as part of the Gemm before it, and then wants a Q."""
+    after = clamped(flow, layer.result)
+    clamps = after != layer.result and after not in flow.graph.outputs
+    return layer.convolves or (clamps and (layer.rank <= 2 or not layer.biased))
 
 
 def for_tensorrt(flow: Flow, layers: Sequence[Layer]) -> Placement:
