@@ -21,6 +21,7 @@ from quant_bisect.calib.statistics import Channels
 from quant_bisect.graph.encoding import CODE_LIMITS, Bounds
 from quant_bisect.graph.layers import Layer
 from quant_bisect.metrics import Array
+from quant_bisect.metrics.sampling import stratified
 from quant_bisect.targets.placement import WEIGHTED, Form
 
 CLIPPING_WEIGHT = 8
@@ -83,7 +84,8 @@ class Fit:
 
 
 class Reader:
-    """A layer as its input's quantizer sees it. A few output channels stand for all."""
+    """A layer as its input's quantizer sees it. A few output channels stand for all, and those
+    with the largest weights, whose steps are the coarsest, are among them."""
 
     def __init__(self, layer: Layer, seen: Channels) -> None:
         matrices = layer.matrices()
@@ -91,7 +93,9 @@ class Reader:
         self.layer, self.seen = layer, seen
         self._energy = float(squares @ seen.variance) or 1.0
         self.importance = squares / self._energy
-        self._sizes = np.abs(matrices[..., :: max(1, matrices.shape[2] // _COLUMNS)])
+        largest = np.maximum(matrices.max(axis=(0, 1)), -matrices.min(axis=(0, 1)))
+        columns, self._counts = stratified(largest, 1, _COLUMNS, np.random.default_rng(0))
+        self._sizes = np.abs(matrices[..., columns])
 
     def weight_error(self, smoothing: Smoothing, form: Form, *, corrected: bool = True) -> float:
         """Of rounding to the nearest. If the bias is `corrected`, the input's mean does no harm."""
@@ -100,8 +104,8 @@ class Reader:
         peaks = peaks if layer.node.op in form.per_channel else peaks.max(keepdims=True)
         power = seen.variance / smoothing.gain**2
         power += 0 if corrected else smoothing.applied(seen.mean) ** 2
-        noise = np.square(peaks / form.largest_code).mean(axis=1) / 12
-        return float((noise * layer.per_row(power).sum(1)).mean() * layer.fan_out / self._energy)
+        noise = (np.square(peaks / form.largest_code) * self._counts).sum(axis=1) / 12
+        return float((noise * layer.per_row(power).sum(axis=1)).sum() / self._energy)
 
 
 class Member:
