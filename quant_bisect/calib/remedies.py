@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Generic, NamedTuple, Self, TypeVar
+from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
 
 from quant_bisect.calib.fitting import Fitted
 from quant_bisect.calib.whole import Whole
@@ -27,7 +28,7 @@ FLOAT_COST = 4
 """Of a multiply-accumulate, against one in 8 bits."""
 WORTHWHILE = 5
 """A remedy must remove this many times the share of the error that it adds to the time."""
-UNHEALTHY = 0.008
+UNHEALTHY = 0.012
 """While this much damage is left, any remedy that fits is worthwhile."""
 
 
@@ -41,6 +42,9 @@ class Cost(NamedTuple):
 
 class Remedies(ABC, Generic[T]):
     """Items are quantizers, alone or in groups. To spare one is to apply the remedy to it."""
+
+    SLOWEST: ClassVar[float] = 1.07
+    """A healthy model is slowed by more than this only to halve its error."""
 
     @property
     @abstractmethod
@@ -73,17 +77,18 @@ class Remedies(ABC, Generic[T]):
             return sum(damage[item] for item in self.relieved(items))
 
         chosen: list[T] = []
-        start = time = self.cost(chosen).time
+        start = time = healthy_time = self.cost(chosen).time
         left = total = sum(damage.values())
         worth = {x: gain([x]) / max(self.cost([x]).time - start, 1e-6 * start) for x in damage}
         for item in sorted(damage, key=lambda item: -worth[item]):
             cost, after = self.cost([*chosen, item]), total - gain([*chosen, item])
-            pays = (
-                left > UNHEALTHY or (left - after) * time > WORTHWHILE * (cost.time - time) * left
-            )
-            if after < left and (cost.usual and pays if thrifty else cost.possible):
+            removed, needed = 1 - after / left if left > 0 else 0, left > UNHEALTHY
+            cheap = cost.time <= self.SLOWEST * healthy_time or removed > 0.5
+            pays = needed or (cheap and removed > WORTHWHILE * (cost.time / time - 1))
+            if removed > 0 and (cost.usual and pays if thrifty else cost.possible):
                 chosen.append(item)
                 time, left = cost.time, after
+                healthy_time = time if needed else healthy_time
         return chosen
 
 
@@ -137,6 +142,7 @@ class FloatIslands(Scaled):
 class Widening(Scaled):
     """A spared site has 16 bits, and so have the operators on both its sides."""
 
+    SLOWEST: ClassVar[float] = math.inf
     whole: Whole
     kernels: Sequence[Kernel]
 
