@@ -62,7 +62,8 @@ def measure(name, args):
             rates = scoring.rate(exact), scoring.rate(marks)
             rows[tool]["task"] = [*rates, *scoring.interval(exact, marks)]
         store.write_text(json.dumps(rows))
-    exact, *times = scoring.latencies([reference, *made.values()], feeds[0])
+    usual = sorted(feeds, key=lambda feed: sum(x.size for x in feed.values()))[len(feeds) // 2]
+    exact, *times = scoring.latencies([reference, *made.values()], usual)
     show(
         name,
         len(feeds),

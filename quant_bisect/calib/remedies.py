@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
 
 from quant_bisect.calib.fitting import Fitted
@@ -26,6 +27,8 @@ INTEGER_WEIGHTS, FEWEST_INTEGER_WEIGHTS = 0.9, 0.5
 MOST_WIDE = 0.25
 FLOAT_COST = 4
 """Of a multiply-accumulate, against one in 8 bits."""
+BROKEN_CHAIN_COST = 8
+"""More, for a float layer among integer ones: the tensors around it change layout and type."""
 WORTHWHILE = 5
 """A remedy must remove this many times the share of the error that it adds to the time."""
 UNHEALTHY = 0.012
@@ -112,6 +115,13 @@ class FloatIslands(Scaled):
     def local_errors(self) -> Mapping[Site, float]:
         return self.fitted.errors
 
+    @cached_property
+    def _chained(self) -> set[Node]:
+        """The layers that hand integers to another layer, or take them from one."""
+        kernels = self.fitted.design.placement.kernels
+        users = Counter(site for kernel in kernels for site in kernel.sites if not site.operands)
+        return {k.nodes[0] for k in kernels if any(users[site] > 1 for site in k.sites)}
+
     def kernels(self, spared: Collection[Site]) -> list[Kernel]:
         return self.fitted.design.placement.without(set(spared))
 
@@ -130,8 +140,9 @@ class FloatIslands(Scaled):
         layers = {node: work for node, work in self.work.items() if work.weights}
         weights = weight_share(layers, nodes)
         usual = min(weights, share(layers, nodes) if self.by_work else 1) >= INTEGER_WEIGHTS
-        integer = share(self.work, nodes)
-        return Cost(integer + FLOAT_COST * (1 - integer), usual, weights >= FEWEST_INTEGER_WEIGHTS)
+        integer, broken = share(self.work, nodes), share(self.work, self._chained - nodes)
+        time = integer + FLOAT_COST * (1 - integer) + BROKEN_CHAIN_COST * broken
+        return Cost(time, usual, weights >= FEWEST_INTEGER_WEIGHTS)
 
     def rescaled(self, sites: Sequence[Site], factors: Array) -> Self:
         design = self.fitted.design.rescaled(sites, factors)

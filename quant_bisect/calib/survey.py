@@ -35,6 +35,7 @@ def survey(
 ) -> dict[T, float]:
     """Each family is in graph order. Trials come in pairs, to run side by side.
 
+    One family may take twice the `trials`, while a set that ruins the model is still unsplit.
     A set's first piece is found by subtraction, since a trial runs from its first change.
     """
     progress.stage("Measuring what each quantizer costs", trials)
@@ -46,13 +47,16 @@ def survey(
         return list(map(_Part, sets, measure(sets))) if sets else []
 
     parts = tried(_pieces(families[0], 2) if len(families) == 1 else families)
-    while trials > 0 and (splits := _next_splits(parts)):
+    spare = trials if len(families) == 1 else 0
+    while splits := _next_splits(parts):
+        if trials + spare * any(part.damage > SATURATED / 5 for part in splits) <= 0:
+            break
         later, unclear = iter(tried([x for pieces in splits.values() for x in pieces[1:]])), []
         for parent, (first, *rest) in splits.items():
             found = [next(later) for _ in rest]
             parts = [part for part in parts if part is not parent] + found
             known = sum(part.damage for part in found)
-            if trials > 0 and (known > MOSTLY * parent.damage or parent.damage > SATURATED):
+            if parent.damage > SATURATED or (trials > 0 and known > MOSTLY * parent.damage):
                 unclear.append(first)
             else:
                 parts.append(_Part(first, max(parent.damage - known, parent.damage / 6)))
