@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from benchmarks.scoring import integer_weights
 from quant_bisect import InputError, trace
 from tests import oracle
 
@@ -64,16 +65,13 @@ def test_whisper_tiny_from_trace_to_engine(cli, shared, tmp_path):
 
     assert importlib.util.find_spec("tensorrt_rtx"), "install the rtx extra"
     cli("build", "model.int8.onnx", code=2)
-    cli(
-        "recalibrate",
-        "--samples",
-        "8",
-        "--target",
-        "tensorrt",
-        "--evaluations",
-        "11",
-        "-o",
-        "trt.onnx",
-    )
-    cli("build", "trt.onnx")
-    assert Path("trt.engine").stat().st_size > 8e6
+    cli("build", "model.int8.onnx", "--float", "model.onnx", "--samples", "8")
+    assert Path("model.int8.engine").stat().st_size > 8e6
+
+    cli("fix", "--samples", "16")
+    assert oracle.output_cosine("model.onnx", "model.fixed.onnx", feeds) >= 0.995
+    assert integer_weights("model.onnx", "model.fixed.onnx") >= 0.9
+    cli("gate", "model.onnx", "model.fixed.onnx", "--samples", "20")
+    cli("fix", "--samples", "16", "--target", "tensorrt", "-o", "trt.onnx")
+    cli("build", "trt.onnx", "--json", "build.json")
+    assert json.loads(Path("build.json").read_text())["int8_share"] >= 0.9

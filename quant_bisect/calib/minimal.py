@@ -72,7 +72,7 @@ class FewestEdits(Remedies[Change]):
     def sparing(self, items: Collection[Change]) -> Recipe:
         return self._base.then(
             SetEncoding(q.name, change.encoding) if change.encoding else SwitchOff(q.name)
-            for change in sorted(items, key=lambda change: change.encoding is None)
+            for change in in_order(items)
             for q in change.quantizers
         )
 
@@ -122,6 +122,11 @@ class FewestEdits(Remedies[Change]):
 
     def _encoding(self, quantizer: Quantizer) -> Encoding:
         return self._base.encoding(quantizer) or quantizer.encoding
+
+
+def in_order(changes: Collection[Change]) -> list[Change]:
+    """A quantizer's removal comes last, and so holds over its new grid."""
+    return sorted(changes, key=lambda change: change.encoding is None)
 
 
 def _changes(

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from quant_bisect.commands.bench import Score
-from quant_bisect.commands.fix import fix
-from quant_bisect.commands.recalibrate import recalibrate
+from quant_bisect.commands.fix import FixResult, fix
+from quant_bisect.commands.recalibrate import RecalibrateResult, recalibrate
 from quant_bisect.data.sources import Data
 from quant_bisect.files import StrPath
 from quant_bisect.graph.model import Graph
@@ -33,30 +34,18 @@ def convert(
     """Q/DQ pairs keep their places, and get new scales. Integer operators cannot be kept, so such
     a file is made afresh from the float model."""
     path, target = graph.path.with_suffix(".trt.onnx"), Target.TENSORRT
+    options: dict[str, Any] = {"data": data, "samples": samples, "progress": progress}
+    result: FixResult | RecalibrateResult
     if graph.integer_operators:
-        made = fix(
-            float_model,
-            graph.path,
-            data=data,
-            samples=samples,
-            output=path,
-            target=target,
-            progress=progress,
-        )
-        scores, wanting, subject = (made.before, made.after), made.missed, made.subject
-        counts = made.held_out, made.in_sample
+        result = fix(float_model, graph.path, output=path, target=target, **options)
+        scores, wanting = (result.before, result.after), result.missed
     else:
-        kept = recalibrate(
-            float_model,
-            graph.path,
-            data=data,
-            samples=samples,
-            output=path,
-            target=target,
-            evaluations=0,
-            progress=progress,
+        result = recalibrate(
+            float_model, graph.path, output=path, target=target, evaluations=0, **options
         )
-        scores, wanting, subject = (kept.stages[0], kept.saved), kept.shortfalls, kept.subject
-        counts = kept.held_out, kept.in_sample
+        scores, wanting = (result.stages[0], result.saved), result.shortfalls
+    subject = result.subject
     cure = subject.command("fix", "--target", target.value)
-    return Conversion(path, *scores, *counts, wanting, subject.files, cure)
+    return Conversion(
+        path, *scores, result.held_out, result.in_sample, wanting, subject.files, cure
+    )

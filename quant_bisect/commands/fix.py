@@ -16,7 +16,8 @@ from quant_bisect.commands.blueprint import Blueprint, check_outputs, recipe_bes
 from quant_bisect.commands.criterion import Criterion, Metric
 from quant_bisect.commands.effort import deadline_in
 from quant_bisect.commands.material import Material
-from quant_bisect.commands.repair import Gain, Plan, Repair, Spared, Wish
+from quant_bisect.commands.plan import Gain, Plan, Spared, Wish
+from quant_bisect.commands.repair import Repair
 from quant_bisect.commands.starting import Start
 from quant_bisect.commands.subject import WEIGHTS_UNSEEN, Subject, find_data
 from quant_bisect.commands.verification import Latency, verify

@@ -19,7 +19,6 @@ from quant_bisect.commands import WORKDIR
 from quant_bisect.commands.bench import Bench, Score
 from quant_bisect.commands.criterion import Criterion
 from quant_bisect.commands.material import Material
-from quant_bisect.commands.repair import layers_of
 from quant_bisect.commands.scheme import Scheme, Tensors
 from quant_bisect.commands.subject import Subject
 from quant_bisect.data.sources import Data
@@ -28,6 +27,7 @@ from quant_bisect.errors import InputError, one_of
 from quant_bisect.files import StrPath
 from quant_bisect.graph.flow import Flow
 from quant_bisect.graph.groups import find_groups
+from quant_bisect.graph.layers import layers_of
 from quant_bisect.graph.lowering import write
 from quant_bisect.graph.model import Graph
 from quant_bisect.graph.pair import pair_up

@@ -11,8 +11,7 @@ from statistics import fmean
 from typing import TypeVar
 
 from quant_bisect.calib.fitting import Fitted, Moves, Step, fit_design
-from quant_bisect.calib.goal import Goal
-from quant_bisect.calib.minimal import FewestEdits
+from quant_bisect.calib.minimal import FewestEdits, in_order
 from quant_bisect.calib.observer import Observer
 from quant_bisect.calib.planner import Planner
 from quant_bisect.calib.remedies import FloatIslands, Remedies, Scaled, Widening
@@ -20,14 +19,13 @@ from quant_bisect.calib.whole import Whole
 from quant_bisect.commands.bench import Bench
 from quant_bisect.commands.criterion import Criterion
 from quant_bisect.commands.effort import Effort
+from quant_bisect.commands.plan import Gain, Plan, Spared, Wish
 from quant_bisect.data import Feed
 from quant_bisect.data.split import Split, fingerprint, size_of
-from quant_bisect.errors import InputError
-from quant_bisect.graph.flow import Flow
-from quant_bisect.graph.layers import Layer, find_layers
+from quant_bisect.graph.layers import Layer, layers_of
 from quant_bisect.graph.model import Node
 from quant_bisect.graph.pair import Pair
-from quant_bisect.graph.recipe import UNCHANGED, Recipe
+from quant_bisect.graph.recipe import UNCHANGED
 from quant_bisect.graph.work import Work, product_work
 from quant_bisect.progress import Progress
 from quant_bisect.runtime.evaluator import Evaluator
@@ -40,68 +38,6 @@ T = TypeVar("T")
 TOKENS_IF_UNKNOWN = 256
 TOO_COARSE = 5e-4
 """If 16 bits cost a model's decode more than this, it is left float."""
-
-
-@dataclass(frozen=True)
-class Wish:
-    """What `fix` was asked for."""
-
-    target: Target
-    goal: Goal
-    minimal: bool
-    portable: bool
-    fp16: bool
-    deadline: float | None
-    memory: int
-    seed: int
-
-    def __post_init__(self) -> None:
-        if self.fp16 and self.target is not Target.TENSORRT:
-            raise InputError("--fp16 is for an engine. Add --target tensorrt.")
-        if self.portable and (self.minimal or self.target is not Target.ORT):
-            raise InputError(
-                "--portable quantizes afresh for a CPU. Leave out --minimal and --target."
-            )
-        if self.minimal and self.target is Target.NPU:
-            raise InputError("An NPU needs every operator quantized its own way. Drop --minimal.")
-
-
-@dataclass(frozen=True)
-class Gain:
-    """The error after a step. A `local` one is the layers' mean, relative to their outputs, and
-    follows from the statistics. The others are the objective's distance at the final output."""
-
-    step: str
-    error: float
-    local: bool
-    kept: bool = True
-
-
-@dataclass(frozen=True)
-class Spared:
-    tensor: str
-    block: str
-    remedy: str
-    """`float`, `16-bit`, `off`, `per-channel` or `new range`."""
-    damage: float
-    """The loss that it was estimated to cause."""
-
-
-@dataclass(frozen=True)
-class Plan:
-    recipe: Recipe
-    gains: Sequence[Gain] = ()
-    spared: Sequence[Spared] = ()
-    integer: Sequence[Node] = ()
-    """The operators that are meant to run in integers."""
-    wide: tuple[int, int] | None = None
-    """For an NPU, the activation quantizers at 16 bits, and all of them."""
-    float_tail: Sequence[Node] = ()
-    unsupported: Sequence[Node] = ()
-    skipped: Sequence[Node] = ()
-    """The layers of a kind that is not quantized."""
-    needs_vnni: bool = False
-    evaluations: int = 0
 
 
 @dataclass(frozen=True)
@@ -161,33 +97,19 @@ class Repair:
         pair, tensorrt = self.bench.pair, self.wish.target is Target.TENSORRT
         required = tensorrt_rules.conversion(pair.twin) if tensorrt else UNCHANGED
         remedies = FewestEdits(self._observer(), required)
-        damage = self._damage(remedies, literal=True)
+        damage = self._planner(literal=True).damage(remedies, self._trials(remedies))
         ranked = remedies.ranked(damage, thrifty=False)
         chosen = self._planner(literal=tensorrt).fewest(remedies, ranked, self.wish.goal)
-        last = {
-            change.quantizers: change for change in sorted(chosen, key=lambda c: not c.encoding)
-        }
-        whole = {change.quantizers: harm for change, harm in damage.items()}
+        harm = {q: loss for change, loss in damage.items() for q in change.quantizers}
+        edited = {q: change.remedy for change in in_order(chosen) for q in change.quantizers}
         spared = [
-            Spared(
-                pair.float_name(q), self._block(q.tensor, *q.outputs), c.remedy, whole[c.quantizers]
-            )
-            for c in last.values()
-            for q in c.quantizers
+            Spared(pair.float_name(q), self._block(q.tensor, *q.outputs), edited[q], harm[q])
+            for q in sorted(edited, key=lambda q: -harm[q])
         ]
         recipe = remedies.sparing(chosen)
-        off = {
-            name
-            for q in pair.twin.quantizers.values()
-            if not recipe.encoding(q)
-            for name in q.outputs
-        }
-        integer = [
-            node
-            for node in pair.twin_flow.operands
-            if all(name in pair.twin.behind and name not in off for name in node.inputs[:2])
-        ]
-        return Plan(recipe, (), sorted(spared, key=lambda item: -item.damage), integer)
+        rounded = {name for name, q in pair.twin.behind.items() if recipe.encoding(q)}
+        integer = [node for node in pair.twin_flow.operands if rounded.issuperset(node.inputs[:2])]
+        return Plan(recipe, (), spared, integer)
 
     def _from_float(self, reserve: int) -> Plan:
         flow, target = self.bench.pair.twin_flow, self.wish.target
@@ -251,9 +173,6 @@ class Repair:
             tail if tail and planner.distances([whole.recipe(tail, wide)])[0] > TOO_COARSE else []
         )
 
-    def _damage(self, remedies: Remedies[T], *, literal: bool) -> dict[T, float]:
-        return self._planner(literal=literal).damage(remedies, self._trials(remedies))
-
     def _trials(self, remedies: Remedies[T]) -> int:
         return self.effort.trials(self.bench.batch, len(remedies.families()))
 
@@ -272,15 +191,6 @@ class Repair:
         pair = self.bench.pair
         blocks = (pair.block_of.get(pair.twin.source(name)) for name in names)
         return next((block.label for block in blocks if block), "")
-
-
-def layers_of(flow: Flow) -> list[Layer]:
-    if layers := list(find_layers(flow)):
-        return layers
-    raise InputError(
-        f"{flow.graph.path} has nothing to quantize: no Conv, nor an unscaled Gemm or MatMul of an "
-        "input by a float32 weight, outside If, Loop and Scan. Export it in float32, without those."
-    )
 
 
 def _local_gains(fitted: Fitted, layers: Sequence[Layer]) -> Iterator[Gain]:

@@ -137,6 +137,15 @@ class Layer:
         return patches[picks].reshape(-1, self.fan_in * self.taps)
 
 
+def layers_of(flow: Flow) -> list[Layer]:
+    if layers := list(find_layers(flow)):
+        return layers
+    raise InputError(
+        f"{flow.graph.path} has nothing to quantize: no Conv, nor an unscaled Gemm or MatMul of an "
+        "input by a float32 weight, outside If, Loop and Scan. Export it in float32, without those."
+    )
+
+
 def find_layers(flow: Flow) -> Iterator[Layer]:
     graph = flow.graph
     for node, name in flow.weights.items():

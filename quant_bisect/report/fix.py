@@ -9,7 +9,7 @@ from rich.text import Text
 
 from quant_bisect.commands.bench import Score
 from quant_bisect.commands.fix import FixResult
-from quant_bisect.commands.repair import Gain, Spared
+from quant_bisect.commands.plan import Gain, Spared
 from quant_bisect.commands.replay import ReplayResult
 from quant_bisect.errors import listing
 from quant_bisect.report import terminal
