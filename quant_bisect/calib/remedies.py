@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
 
 from quant_bisect.calib.fitting import Fitted
@@ -31,6 +32,7 @@ BROKEN_CHAIN_COST = 8
 """More, for a float layer among integer ones: the tensors around it change layout and type."""
 WORTHWHILE = 5
 """A remedy must remove this many times the share of the error that it adds to the time."""
+ATTENTION_SHARE = 0.25
 UNHEALTHY = 0.012
 """While this much damage is left, any remedy that fits is worthwhile."""
 
@@ -72,6 +74,10 @@ class Remedies(ABC, Generic[T]):
         """The items that no longer do harm."""
         return spared
 
+    def ruled_out(self, damage: Mapping[T, float]) -> list[T]:
+        """What is spared by default, whatever time that takes."""
+        return []
+
     def ranked(self, damage: Mapping[T, float], *, thrifty: bool) -> list[T]:
         """The most accuracy for the time first. If `thrifty`, only what is within the default
         limits and worth its time."""
@@ -79,9 +85,13 @@ class Remedies(ABC, Generic[T]):
         def gain(items: Collection[T]) -> float:
             return sum(damage[item] for item in self.relieved(items))
 
-        chosen: list[T] = []
-        start = time = healthy_time = self.cost(chosen).time
-        left = total = sum(damage.values())
+        chosen, total, start = (
+            self.ruled_out(damage) * thrifty,
+            sum(damage.values()),
+            self.cost([]).time,
+        )
+        time = healthy_time = self.cost(chosen).time
+        left = total - gain(chosen)
         worth = {x: gain([x]) / max(self.cost([x]).time - start, 1e-6 * start) for x in damage}
         for item in sorted(damage, key=lambda item: -worth[item]):
             cost, after = self.cost([*chosen, item]), total - gain([*chosen, item])
@@ -121,6 +131,22 @@ class FloatIslands(Scaled):
         kernels = self.fitted.design.placement.kernels
         users = Counter(site for kernel in kernels for site in kernel.sites if not site.operands)
         return {k.nodes[0] for k in kernels if any(users[site] > 1 for site in k.sites)}
+
+    @cached_property
+    def _attention(self) -> list[Kernel]:
+        return [kernel for kernel in self.fitted.design.placement.kernels if len(kernel.nodes) > 1]
+
+    def families(self) -> list[list[Site]]:
+        own = [site for kernel in self._attention for site in kernel.sites]
+        return list(filter(None, [[site for site in self.local_errors if site not in own], own]))
+
+    def ruled_out(self, damage: Mapping[Site, float]) -> list[Site]:
+        """Attention is quantized only as far as it adds little to the layers' error."""
+        harm = {kernel: sum(damage[site] for site in kernel.sites) for kernel in self._attention}
+        room = ATTENTION_SHARE * min(sum(damage.values()) - sum(harm.values()), UNHEALTHY)
+        kernels = sorted(harm, key=harm.__getitem__)
+        totals = accumulate(harm[kernel] for kernel in kernels)
+        return [k.sites[0] for k, total in zip(kernels, totals, strict=True) if total > room]
 
     def kernels(self, spared: Collection[Site]) -> list[Kernel]:
         return self.fitted.design.placement.without(set(spared))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from quant_bisect.errors import InputError
 from quant_bisect.graph.flow import Flow
 from quant_bisect.graph.model import Graph, Node
 from quant_bisect.graph.recipe import Operand
