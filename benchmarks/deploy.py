@@ -60,10 +60,10 @@ def npu(name, args):
         if not node.op_type.endswith("uantizeLinear")
         and not (dequantized.intersection(node.input) and node.output[0] in quantized)
     ]
-    files, feeds, expected = scored(name, folder, model.score)
+    files, feeds, expected = scored(name, folder, args.samples)
     found, known = scoring.outputs(path, feeds, literal=True), labels(name, args.data)
     marks = scoring.marker(model.task, model.hub)(found, [known[file.stem] for file in files])
-    exact = np.array(json.loads((folder / "fix.json").read_text())["float marks"])
+    exact = np.array(json.loads((folder / "fix.json").read_text())["float marks"])[: len(marks)]
     low, high = scoring.interval(exact, marks)
     print(
         f"{name}: {widths.count(onnx.TensorProto.UINT16)} of {len(widths)} quantizers at 16 bits; "
@@ -79,7 +79,7 @@ def main():
     parser.add_argument("work", type=Path)
     parser.add_argument("--tensorrt", nargs="*", choices=MODELS, default=list(MODELS)[:6])
     parser.add_argument("--npu", nargs="*", choices=MODELS, default=["whisper-small"])
-    parser.add_argument("--samples", type=int, default=1000, help="at most, for TensorRT's error")
+    parser.add_argument("--samples", type=int, default=1000, help="to score, at most")
     args = parser.parse_args()
     for name in args.tensorrt:
         tensorrt(name, args)

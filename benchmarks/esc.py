@@ -1,7 +1,7 @@
 """The first table of the ESC paper on our models, and then its second, the combinations.
 
 Every tensor is quantized, symmetrically. Each cell is the task's error on held-out samples, by the
-outside scorer, with the time that `quantize` took. Cells are kept in WORK/MODEL/esc.json, so that
+outside scorer, with the CPU seconds of `quantize`. Cells are kept in WORK/MODEL/esc.json, so that
 a rerun goes on from there.
 """
 
@@ -85,7 +85,7 @@ class Subject:
         weight_bits, activation_bits = SCHEMES[scheme]
         task = "accuracy" if self.task == "top-1" else self.objective
         common = {"objective": task} if "preset" in options else {"tensors": "all"}
-        start = time.perf_counter()
+        start = time.process_time()
         result = qb.quantize(
             self.folder / "model.onnx",
             data=labelled[: self.fit],
@@ -97,13 +97,13 @@ class Subject:
             workdir=self.folder / ".qbisect",
             **common | options,
         )
-        seconds, (found, error) = time.perf_counter() - start, self.judged(result.output)
+        seconds, (found, error) = time.process_time() - start, self.judged(result.output)
         cosine = scoring.cosine(list(np.load(self.folder / "esc-expected.npz").values()), found)
         return {"error": error, "cosine": cosine, "seconds": seconds, "passes": result.passes}
 
 
 def show(subjects, schemes, columns):
-    print("| Error % (cosine, seconds, passes) | FP32 | " + " | ".join(columns) + " |")
+    print("| Error % (cosine, CPU seconds, passes) | FP32 | " + " | ".join(columns) + " |")
     for scheme in schemes:
         for name, subject in subjects.items():
             cells = [f"{name} {scheme}", f"{subject.cell(None, {})['error']:.1f}"]
