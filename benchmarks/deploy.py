@@ -58,6 +58,7 @@ def npu(name, args):
         node
         for node in graph.node
         if not node.op_type.endswith("uantizeLinear")
+        and not all(name in types for name in node.input)
         and not (dequantized.intersection(node.input) and node.output[0] in quantized)
     ]
     files, feeds, expected = scored(name, folder, args.samples)
@@ -67,7 +68,7 @@ def npu(name, args):
     low, high = scoring.interval(exact, marks)
     print(
         f"{name}: {widths.count(onnx.TensorProto.UINT16)} of {len(widths)} quantizers at 16 bits; "
-        f"not between a DQ and a Q: {[(node.op_type, *node.input) for node in islands[:5]]}; "
+        f"float operators: {[(node.op_type, *node.input) for node in islands[:5]]}; "
         f"cosine {scoring.cosine(expected, found):.4f}; task error {scoring.rate(exact):.2f}% in "
         f"FP32 and {scoring.rate(marks):.2f}%, a rise of {low:+.2f} to {high:+.2f}; {spent}"
     )

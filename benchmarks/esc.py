@@ -1,7 +1,7 @@
 """The first table of the ESC paper on our models, and then its second, the combinations.
 
 Every tensor is quantized, symmetrically. Each cell is the task's error on held-out samples, by the
-outside scorer, with the CPU seconds of `quantize`. Cells are kept in WORK/MODEL/esc.json, so that
+outside scorer with every Q and DQ run as written, and the CPU seconds of `quantize`. Cells are kept in WORK/MODEL/esc.json, so that
 a rerun goes on from there.
 """
 
@@ -63,7 +63,7 @@ class Subject:
         return max(0.0, 1 - errors / total)
 
     def judged(self, path):
-        found = scoring.outputs(path, self.feeds[self.fit :])
+        found = scoring.outputs(path, self.feeds[self.fit :], literal=True)
         return found, scoring.rate(self.mark(found, self.truths[self.fit :]))
 
     def cell(self, scheme, options):

@@ -136,7 +136,13 @@ def npu_operators(path):
         yield node, before, varying + results
 
 
-@pytest.mark.parametrize("build", MODELS)
+def without_biases():
+    net = small.ConvBuilder(0)
+    x = net.op("MatMul", net.norm(net.input("x", [1, 12, 8]), 8), net.random(8, 16))
+    return net.finish(y=net.op("MatMul", net.op("Tanh", x), net.random(16, 16)))
+
+
+@pytest.mark.parametrize("build", [*MODELS, without_biases])
 def test_an_npu_graph_has_no_float_island_and_one_width_for_each_operator(quantized, build):
     files = quantized(proto := build(), samples=32)
     result = qb.fix(

@@ -215,7 +215,7 @@ class _Fitting:
             self._seen.rows.get(layer.source, []),
             compensate=compensate,
         )
-        if not self._moves.correction:
+        if not (self._moves.correction and (layer.bias or self._moves.new_operators)):
             weight = replace(weight, correction=np.zeros_like(weight.correction))
         raw = partial(reader.weight_error, corrected=False)
         coarse = replace(form, per_channel=frozenset())
