@@ -53,6 +53,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="holds images/ and models/yunet_n_320_fp32.onnx")
     parser.add_argument("work", type=Path)
+    parser.add_argument("--with-faces", type=int, default=32, help="of the 64 images that fit")
     args = parser.parse_args()
     (folder := args.work / "yunet").mkdir(parents=True, exist_ok=True)
     model = shutil.copyfile(args.data / "models/yunet_n_320_fp32.onnx", folder / "model.onnx")
@@ -62,6 +63,9 @@ def main():
     ]
     pixels = np.stack(images)[np.random.default_rng(0).permutation(len(images)), ..., ::-1]
     feeds = [{"input": x.transpose(2, 0, 1)[None].astype(np.float32, "C")} for x in pixels]
+    session = scoring.ort.InferenceSession(str(model))
+    showing = [place for place, feed in enumerate(feeds) if faces(session, feed)][: args.with_faces]
+    feeds = [feeds[place] for place in sorted(range(len(feeds)), key=lambda p: p not in showing)]
     np.savez(folder / "model.data.npz", input=np.concatenate([f["input"] for f in feeds[:FIT]]))
     quantize_with_ort(model, folder / "model.int8.onnx", feeds[:FIT])
     print(qbisect("diagnose", "model.onnx", cwd=folder).stdout)

@@ -1,8 +1,8 @@
 """The first table of the ESC paper on our models, and then its second, the combinations.
 
 Every tensor is quantized, symmetrically. Each cell is the task's error on held-out samples, by the
-outside scorer with every Q and DQ run as written, and the CPU seconds of `quantize`. Cells are kept in WORK/MODEL/esc.json, so that
-a rerun goes on from there.
+outside scorer with every Q and DQ run as written, and the CPU seconds of `quantize`. Cells are kept
+in WORK/MODEL/esc.json, so that a rerun goes on from there.
 """
 
 import argparse

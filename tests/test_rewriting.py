@@ -19,11 +19,15 @@ from quant_bisect.graph.encoding import Encoding
 from quant_bisect.graph.flow import Flow
 from quant_bisect.graph.layers import find_layers
 from quant_bisect.graph.lowering import write
+from quant_bisect.graph.pair import pair_up
 from quant_bisect.graph.reading import read
 from quant_bisect.graph.recipe import AddQuantizer, Recipe, Rescale, SetCodes, SwitchOff
 from quant_bisect.graph.shapes import tensor_shapes
 from quant_bisect.graph.spans import Spans
 from quant_bisect.progress import SILENT
+from quant_bisect.runtime.evaluator import Evaluator
+from quant_bisect.runtime.reference import Answers
+from quant_bisect.runtime.sessions import Runtime
 from quant_bisect.targets.placement import Form, on_layers
 from tests import oracle
 
@@ -159,6 +163,19 @@ def test_an_operand_is_quantized_for_its_own_node_only():
     np.testing.assert_allclose(found[layer.name], rounded @ layer.weight, atol=1e-5)
     assert layer.data in residual.input
     np.testing.assert_allclose(found[residual.output[0]], sum(found[n] for n in residual.input))
+
+
+def test_a_trial_sees_a_quantizer_on_an_output():
+    proto = small.transformer(1)
+    graph, feed = loaded(proto)[0].graph, small.samples(proto, 1)[0]
+    pair, coarse = pair_up(graph, graph), Encoding.unit(TensorProto.INT8).with_scale(0.5)
+    with Runtime() as runtime:
+        case, evaluator = (
+            Answers(runtime, pair).case(feed),
+            Evaluator(runtime, pair, pair.objective),
+        )
+        (found,) = evaluator.outputs(Recipe((AddQuantizer("y", coarse),)), case)
+    np.testing.assert_array_equal(found, np.rint(oracle.run("model.onnx", feed)["y"] * 2) / 2)
 
 
 @pytest.mark.parametrize("inputs", [48, 1300])

@@ -72,6 +72,7 @@ def cut(graph: Graph, ends: Sequence[str], wanted: Sequence[Collection[str]]) ->
                 outputs[name] = _carrier(graph, name, later)
         nodes = _with_support(graph, nodes, outputs.values(), computed)
         quantizers = (graph.quantizer_of[n].name for n in nodes if n in graph.quantizer_of)
+        plain = (n for n in [*read, *sorted(own & {*graph.outputs})] if n not in graph.quantizers)
         segments.append(
             Segment(
                 nodes=tuple(nodes),
@@ -79,9 +80,7 @@ def cut(graph: Graph, ends: Sequence[str], wanted: Sequence[Collection[str]]) ->
                 outputs=outputs,
                 shared=tuple(_shared(graph, nodes, outputs.values())),
                 expired=frozenset(n for n in [*read, *names] if uses[n][-1][0] == index),
-                editable=tuple(
-                    dict.fromkeys([*quantizers, *(n for n in read if n not in graph.quantizers)])
-                ),
+                editable=tuple(dict.fromkeys([*quantizers, *plain])),
             )
         )
     return segments
