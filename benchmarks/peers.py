@@ -52,7 +52,7 @@ def nncf_search(model, output, feeds, args):
 
     places = nncf.Dataset(range(len(feeds)), lambda place: feeds[place])
     twin = nncf.quantize_with_accuracy_control(
-        onnx.load(model), places, places, validate, args.error, **nncf_options(feeds, args)
+        onnx.load(model), places, places, validate, max_drop=args.error, **nncf_options(feeds, args)
     )
     onnx.save(twin, output)
 
