@@ -1,6 +1,5 @@
 """ESC (arXiv 2603.08173): fit each scale to its layer, then all of them to the final output."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -12,7 +11,7 @@ import numpy as np
 from quant_bisect.calib.journal import Journal
 from quant_bisect.calib.layerwise import Error, Fit, LayerError, fit_encoding
 from quant_bisect.calib.readings import Reading, read_groups
-from quant_bisect.calib.search import DIMENSIONS, Search, Strategy, is_gain
+from quant_bisect.calib.search import DIMENSIONS, Search, Strategy, first_heat, is_gain
 from quant_bisect.graph.encoding import Encoding
 from quant_bisect.graph.groups import Group
 from quant_bisect.graph.model import Graph
@@ -183,7 +182,7 @@ class Esc:
         self._progress.stage("Finding the most damaging quantizers")
         recipes = [base.switching_off(group.members) for group in shortlist]
         order = np.argsort(
-            self._losses("damage", recipes, self._fit[: math.ceil(self._batch / 3)]).total.mean(
+            self._losses("damage", recipes, self._fit[: first_heat(self._batch)]).total.mean(
                 axis=1
             ),
             kind="stable",

@@ -70,7 +70,7 @@ class Search:
         cases = [
             self._cases[(turn * self._batch + i) % len(self._cases)] for i in range(self._batch)
         ]
-        heat = math.ceil(len(cases) / 3) if self._strategy.racing else len(cases)
+        heat = first_heat(len(cases)) if self._strategy.racing else len(cases)
         losses = self._measure(f"generation {turn}", recipes, cases[:heat]).total.mean(axis=1)
         ranks = losses.argsort(kind="stable")
         if rest := cases[heat:]:
@@ -80,6 +80,11 @@ class Search:
             ranks[: len(leaders)] = leaders[losses[leaders].argsort(kind="stable")]
         self._evolution.tell(ranks.argsort().tolist())
         self.generations.append(tuple(losses.tolist()))
+
+
+def first_heat(batch: int) -> int:
+    """How many samples tell the better half from the worse. One alone misleads."""
+    return min(batch, max(2, math.ceil(batch / 3)))
 
 
 def is_gain(before: Losses, after: Losses) -> bool:
