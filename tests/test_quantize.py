@@ -301,3 +301,31 @@ def test_the_command_line_writes_json(quantized, cli):
     document = json.loads(Path("q.json").read_text())
     assert "W4A8" in said
     assert (document["scheme"]["weight_bits"], document["additions"]) == (4, ["rounding"])
+
+
+def test_a_product_that_reads_a_convolution_is_rounded_on_its_own_rows():
+    rng = np.random.default_rng(0)
+    model = onnx.parser.parse_model(
+        """<ir_version: 9, opset_import: ["": 17]>
+        mixer (float[1, 8, 103] x) => (float[1, 16, 20] y) {
+            mixed = Conv(x, kernel)
+            y = MatMul(mixed, weight)
+        }"""
+    )
+    model.graph.initializer.extend(
+        onnx.numpy_helper.from_array(rng.standard_normal(shape, np.float32), name)
+        for name, shape in (("kernel", (16, 8, 3)), ("weight", (101, 20)))
+    )
+    onnx.save(model, "mixer.onnx")
+    feeds = [{"x": rng.standard_normal((1, 8, 103), np.float32).cumsum(-1)} for _ in range(48)]
+
+    plain, rounded = (
+        qb.quantize("mixer.onnx", data=feeds[:32], weight_bits=4, rounding=on, output=f"{on}.onnx")
+        for on in (False, True)
+    )
+
+    before, after = (
+        1 - oracle.output_cosine("mixer.onnx", result.output, feeds[32:])
+        for result in (plain, rounded)
+    )
+    assert after < before / 2

@@ -38,7 +38,7 @@ class Layer:
     @property
     def source(self) -> str:
         """Layers with the same source multiply the same rows."""
-        return self.name if self.convolves else self.data
+        return f"patches for {self.name}" if self.convolves else f"tokens of {self.data}"
 
     @property
     def biased(self) -> bool:
