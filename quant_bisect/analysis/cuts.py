@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from quant_bisect.analysis.gate.limits import Check, Limits
-from quant_bisect.analysis.gate.tally import Tally, Task, agreement
+from quant_bisect.analysis.gate.tally import Tallies, Task
 from quant_bisect.data import Feed
 from quant_bisect.graph.halves import HEAD, TAIL, Cut, write_halves
 from quant_bisect.graph.pair import Pair
@@ -112,34 +112,21 @@ class CutTrials:
 
 
 class _Judge:
-    """The gate's checks on one cut's outputs."""
+    """The gate's checks on one cut's outputs, and their similarity with ruined samples counted."""
 
     def __init__(self, pair: Pair) -> None:
-        self._pair, self._samples = pair, 0
-        self._tallies = [Tally(p.tensor, p.layout, Task.AUTO, Pool.MEAN) for p in pair.finals]
-        self._seen = [Similarity()] * len(self._tallies)
-        self._discrete = {name: np.zeros(2, int) for name in pair.discrete_outputs}
+        self._pair, self._tallies = pair, Tallies(pair, Task.AUTO, Pool.MEAN)
+        self._seen = [Similarity()] * len(pair.finals)
 
     def add(self, reference: Reference, outputs: Outputs) -> None:
-        scored = [outputs[tally.name] for tally in self._tallies]
-        for tally, expected, actual in zip(self._tallies, reference.outputs, scored, strict=True):
-            tally.add(self._samples, expected, actual, reference.keys)
-        found = self._pair.objective.similarities(reference, scored, self._samples)
+        pair, sample = self._pair, len(self._tallies.judged)
+        names = [*(probe.tensor for probe in pair.finals), *pair.discrete_outputs]
+        ordered = [outputs[name] for name in names]
+        self._tallies.add(sample, reference, ordered)
+        found = pair.objective.similarities(reference, ordered, sample)
         self._seen = [a + b for a, b in zip(self._seen, found, strict=True)]
-        for name, expected in zip(self._discrete, reference.discrete, strict=True):
-            same = (outputs[name] == expected).sum() if outputs[name].shape == expected.shape else 0
-            self._discrete[name] += expected.size - same, expected.size
-        self._samples += 1
 
     def outcome(self, limits: Limits) -> Outcome:
-        checks: list[Check] = []
-        for tally in self._tallies:
-            tally.flush()
-            checks += tally.checks(limits.of(tally.name), list(range(self._samples)))
-        checks += [
-            agreement("equal values", name, int(changed), int(total), limits.of(name).min_top1)
-            for name, (changed, total) in self._discrete.items()
-            if total
-        ]
-        worst = min(self._seen, key=lambda seen: seen.cosine)
-        return Outcome(worst, tuple(check for check in checks if not check.passed))
+        self._tallies.flush()
+        failures = tuple(check for check in self._tallies.checks(limits) if not check.passed)
+        return Outcome(min(self._seen, key=lambda seen: seen.cosine), failures)

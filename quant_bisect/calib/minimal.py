@@ -15,6 +15,7 @@ from quant_bisect.graph.encoding import Encoding
 from quant_bisect.graph.groups import Group, find_groups
 from quant_bisect.graph.layers import weight_axis
 from quant_bisect.graph.model import Quantizer, Role
+from quant_bisect.graph.preparing import PER_CHANNEL_OPSET
 from quant_bisect.graph.recipe import Recipe, SetEncoding, SwitchOff
 from quant_bisect.metrics import Array
 from quant_bisect.targets.placement import WEIGHTED, Form
@@ -115,7 +116,7 @@ class FewestEdits(Remedies[Change]):
         return list(_changes((quantizer,), new, errors, values.size * bool(layers)))
 
     def _per_channel(self, old: Encoding, values: Array, axis: int) -> Encoding | None:
-        if not old.per_tensor or self._flow.graph.opset < 13:
+        if not old.per_tensor or self._flow.graph.opset < PER_CHANNEL_OPSET:
             return None
         sizes = np.abs(values).max(axis=tuple(a for a in range(values.ndim) if a != axis))
         return replace(old, axis=axis).covering(0.0, sizes, symmetric=True)

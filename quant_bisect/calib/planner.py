@@ -42,6 +42,10 @@ class Planner:
     seed: int
     progress: Progress
 
+    @property
+    def _every_case(self) -> list[Case]:
+        return [*dict.fromkeys([*self.choose, *self.fit])]
+
     def damage(self, remedies: Remedies[T], trials: int) -> dict[T, float]:
         """By the objective's distance, which adds up where a task metric does not."""
         self.evaluator.rebase(remedies.only(()))
@@ -55,7 +59,7 @@ class Planner:
 
     def distances(self, recipes: Sequence[Recipe]) -> list[float]:
         """On a batch, of samples that were not fitted if there are enough."""
-        cases = [*dict.fromkeys([*self.choose, *self.fit])][: self.batch]
+        cases = self._every_case[: self.batch]
         return list(self.evaluator.measure(recipes, cases).distances.mean(axis=1).tolist())
 
     def fewest(self, remedies: Remedies[T], ranked: Sequence[T], goal: Goal) -> Sequence[T]:
@@ -72,12 +76,13 @@ class Planner:
         self, remedies: Scaled, spared: Sequence[Site], damage: Mapping[Site, float], until: float
     ) -> Tuning | None:
         """CMA-ES on the most damaging scales that are left, `until` this time on the clock."""
-        relieved, base = remedies.relieved(spared), remedies.sparing(spared)
+        relieved = remedies.relieved(spared)
         sites = sorted((s for s in damage if s not in relieved), key=lambda s: -damage[s])
         sites = sites[:DIMENSIONS]
         if not sites or time.monotonic() >= until:
             return None
         self.progress.stage("Searching with CMA-ES")
+        base = remedies.sparing(spared)
         self.evaluator.rebase(base)
         search = Search(
             _FINE_TUNING,
@@ -103,7 +108,7 @@ class Planner:
         evaluator = self.evaluator
         evaluator.rebase(recipe)
         few = goal.max_drop is not None or len(self.choose) < 2 * self.batch
-        cases = [*dict.fromkeys([*self.choose, *self.fit])] if few else self.choose
+        cases = self._every_case if few else self.choose
         scoring = Scoring(evaluator.pair, Task.AUTO, Pool.MEAN, evaluator.objective)
         outputs = evaluator.runtime.map(lambda case: evaluator.outputs(recipe, case), cases)
         for sample, (case, found) in enumerate(zip(cases, outputs, strict=True)):

@@ -33,6 +33,7 @@ BROKEN_CHAIN_COST = 8
 WORTHWHILE = 5
 """A remedy must remove this many times the share of the error that it adds to the time."""
 ATTENTION_SHARE = 0.25
+"""The most that quantized attention may add to the layers' error."""
 UNHEALTHY = 0.012
 """While this much damage is left, any remedy that fits is worthwhile."""
 
@@ -67,8 +68,9 @@ class Remedies(ABC, Generic[T]):
     @abstractmethod
     def cost(self, spared: Collection[T]) -> Cost: ...
 
+    @abstractmethod
     def families(self) -> list[list[T]]:
-        return [list(self.local_errors)]
+        """The items, in sets that tend to fail alike."""
 
     def relieved(self, spared: Collection[T]) -> Collection[T]:
         """The items that no longer do harm."""
@@ -85,11 +87,8 @@ class Remedies(ABC, Generic[T]):
         def gain(items: Collection[T]) -> float:
             return sum(damage[item] for item in self.relieved(items))
 
-        chosen, total, start = (
-            self.ruled_out(damage) * thrifty,
-            sum(damage.values()),
-            self.cost([]).time,
-        )
+        chosen = self.ruled_out(damage) if thrifty else []
+        total, start = sum(damage.values()), self.cost([]).time
         time = healthy_time = self.cost(chosen).time
         left = total - gain(chosen)
         worth = {x: gain([x]) / max(self.cost([x]).time - start, 1e-6 * start) for x in damage}

@@ -160,7 +160,7 @@ class Repair:
         listed.sort(key=lambda item: -item.damage)
         plan = Plan(remedies.sparing(spared), gains[: 1 + bool(spared)], listed)
         until = self.effort.search_until(reserve + 2 * len(planner.choose))
-        if time.monotonic() < until and (tuning := planner.tuned(remedies, spared, damage, until)):
+        if tuning := planner.tuned(remedies, spared, damage, until):
             error = plan.gains[-1].error * tuning.after / (tuning.before or 1)
             gains = [*plan.gains, Gain("cma-es", error, False, tuning.kept)]
             plan = replace(plan, recipe=tuning.recipe, gains=gains, evaluations=tuning.evaluations)

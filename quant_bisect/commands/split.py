@@ -1,8 +1,6 @@
 """`qbisect split`: one cut, with an INT8 head for an NPU and a float tail."""
 
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
@@ -24,7 +22,7 @@ from quant_bisect.data import Feed
 from quant_bisect.data.sources import Data
 from quant_bisect.data.split import fingerprint
 from quant_bisect.errors import InputError, listing
-from quant_bisect.files import StrPath
+from quant_bisect.files import StrPath, staged
 from quant_bisect.graph.halves import HEAD, TAIL, Cut, possible_cuts
 from quant_bisect.graph.pair import Pair, Probe, pair_up
 from quant_bisect.graph.provenance import fitted_on
@@ -123,14 +121,14 @@ def split(
         outcomes = trials.every_cut(rules, progress)
 
         saved = None
-        with _drafts(folder) as drafts:
+        with staged(folder / HEAD) as draft:  # A new head must never meet an old tail.
             while True:  # The saved files can fail a check that the chains just passed.
                 meeting = [asked] if asked else _meeting(outcomes, cosines, threshold)
                 chosen = meeting[-1] if meeting else _most_accurate(outcomes)
                 if chosen is saved:
                     break
                 progress.stage("Checking the saved files", len(feeds))
-                outcomes[chosen], carried = trials.save(chosen, drafts, rules, progress)
+                outcomes[chosen], carried = trials.save(chosen, draft.parent, rules, progress)
                 saved = chosen
 
     subject = Subject.of(reference, twin, source, outputs)
@@ -161,16 +159,6 @@ def _check_folder(folder: Path, subject: Subject) -> None:
         raise InputError(f"-o {folder} is not a folder. Name one, for {HEAD} and {TAIL}.")
     for path in (folder / HEAD, folder / TAIL):
         subject.check_output(path)
-
-
-@contextmanager
-def _drafts(folder: Path) -> Iterator[Path]:
-    """A place whose files move into the folder together, so a new head never meets an old tail."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".") as drafts:
-        yield Path(drafts)
-        for draft in Path(drafts).iterdir():
-            draft.replace(folder / draft.name)
 
 
 def _cuts(pair: Pair, unfiltered: Pair) -> list[Cut]:

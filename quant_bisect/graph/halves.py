@@ -146,8 +146,7 @@ def _adapt(
 
 
 def _save(model: ModelProto, source: Graph, outputs: Iterable[ValueInfoProto], path: Path) -> None:
-    del model.graph.output[:]
-    model.graph.output.extend(outputs)
+    storage.refill(model.graph, output=outputs)
     model.graph.name = path.stem
     provenance.record(model, provenance.fitted_on(source.proto))
     storage.save(model, source.storage, path)

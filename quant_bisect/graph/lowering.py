@@ -1,6 +1,7 @@
 """Turn a graph and a recipe into ONNX, for the evaluator's segments and for saved files alike."""
 
 from collections.abc import Hashable, Iterable, Sequence
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 
@@ -21,8 +22,7 @@ from quant_bisect.metrics import Array
 def write(graph: Graph, recipe: Recipe, path: Path, *, fitted_on: Iterable[str] = ()) -> None:
     """Save the edited model. All that the recipe does not touch is kept, metadata included."""
     lowered = _Lowering(graph, recipe, graph.nodes, graph.outputs)
-    model = ModelProto()
-    model.CopyFrom(graph.proto)
+    model = deepcopy(graph.proto)
     body = model.graph
     unused = set(graph.readers) - lowered.used
     initializers = [
@@ -35,15 +35,9 @@ def write(graph: Graph, recipe: Recipe, path: Path, *, fitted_on: Iterable[str] 
     described = [
         v for v in body.value_info if v.name not in unused and v.name not in lowered.retyped
     ]
-    parts = {
-        "node": lowered.nodes,
-        "initializer": initializers,
-        "input": inputs,
-        "value_info": described,
-    }
-    for field, content in parts.items():
-        body.ClearField(field)
-        getattr(body, field).extend(content)
+    storage.refill(
+        body, node=lowered.nodes, initializer=initializers, input=inputs, value_info=described
+    )
     provenance.record(model, fitted_on)
     storage.save(model, graph.storage, path)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
@@ -194,8 +195,7 @@ class Graph:
     @cached_property
     def types(self) -> dict[str, TypeProto]:
         """Types inferred afresh from the inputs, since stored shapes may be stale."""
-        model = ModelProto()
-        model.CopyFrom(self.proto)
+        model = deepcopy(self.proto)
         del model.graph.value_info[:]
         for output in model.graph.output:
             if output.type.HasField("tensor_type"):

@@ -1,16 +1,10 @@
 """Changes to a whole graph that come before any recipe: a newer opset, folded norms, shapes."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 
 import numpy as np
-from onnx import (
-    ModelProto,
-    NodeProto,
-    ValueInfoProto,
-    helper,
-    inliner,
-    version_converter,
-)
+from onnx import NodeProto, ValueInfoProto, helper, inliner, version_converter
 
 from quant_bisect.data.inputs import Shape
 from quant_bisect.errors import InputError
@@ -18,6 +12,7 @@ from quant_bisect.graph.draft import Draft
 from quant_bisect.graph.model import Graph, Node
 from quant_bisect.graph.reading import interpret, reads
 from quant_bisect.graph.shapes import tensor_shapes
+from quant_bisect.graph.storage import refill
 
 PER_CHANNEL_OPSET, OTHER_WIDTHS_OPSET = 13, 21
 
@@ -25,7 +20,11 @@ PER_CHANNEL_OPSET, OTHER_WIDTHS_OPSET = 13, 21
 def with_opset(graph: Graph, least: int) -> Graph:
     if graph.opset >= least:
         return graph
-    model = inliner.inline_local_functions(graph.proto) if graph.proto.functions else _copy(graph)
+    model = (
+        inliner.inline_local_functions(graph.proto)
+        if graph.proto.functions
+        else deepcopy(graph.proto)
+    )
     try:
         converted = version_converter.convert_version(model, least)
     except Exception as error:  # It raises whatever its shape inference does, too.
@@ -35,13 +34,9 @@ def with_opset(graph: Graph, least: int) -> Graph:
         ) from error
     needed = helper.find_min_ir_version_for(converted.opset_import, True)
     body, stored = model.graph, {tensor.name for tensor in converted.graph.initializer}
-    for field in ("node", "initializer"):
-        body.ClearField(field)
-        getattr(body, field).extend(getattr(converted.graph, field))
+    refill(body, node=converted.graph.node, initializer=converted.graph.initializer)
     if model.ir_version < 4:  # From 4 on, a weight that is also an input is not a constant.
-        fed = [value for value in body.input if value.name not in stored]
-        body.ClearField("input")
-        body.input.extend(fed)
+        refill(body, input=[value for value in body.input if value.name not in stored])
     for entry in model.opset_import:
         entry.version = least if entry.domain in ("", "ai.onnx") else entry.version
     model.ir_version = max(model.ir_version, needed)
@@ -55,20 +50,19 @@ def with_norms_folded(graph: Graph) -> Graph:
     folded = {norm: conv for norm in graph.nodes if (conv := _with_norm(draft, norm))}
     if not folded:
         return graph
-    model, gone = _copy(graph), {n for norm in folded for n in norm.inputs if n in graph.variables}
+    model = deepcopy(graph.proto)
+    gone = {name for norm in folded for name in norm.inputs if name in graph.variables}
     nodes = [folded.get(node, node.proto) for node in graph.nodes if node.output not in gone]
     used = {name for node in nodes for name in reads(node)} | set(graph.outputs)
     unused = set(graph.initializers) - used
     body = model.graph
-    parts = {
-        "node": nodes,
-        "initializer": [t for t in (graph.initializers | draft.tensors).values() if t.name in used],
-        "input": [value for value in body.input if value.name not in unused],
-        "value_info": [value for value in body.value_info if value.name not in unused | gone],
-    }
-    for field, content in parts.items():
-        body.ClearField(field)
-        getattr(body, field).extend(content)
+    refill(
+        body,
+        node=nodes,
+        initializer=[t for t in (graph.initializers | draft.tensors).values() if t.name in used],
+        input=[value for value in body.input if value.name not in unused],
+        value_info=[value for value in body.value_info if value.name not in unused | gone],
+    )
     return with_norms_folded(interpret(model, graph.storage))
 
 
@@ -110,7 +104,7 @@ def with_shapes(graph: Graph, shapes: Mapping[str, Shape]) -> Graph:
     """With these sizes for its inputs, and for its outputs the sizes that follow."""
     if not shapes:
         return graph
-    model, known = _copy(graph), tensor_shapes(graph, shapes)
+    model, known = deepcopy(graph.proto), tensor_shapes(graph, shapes)
     for value in (*model.graph.input, *model.graph.output):
         if value.name in known:
             _resize(value, known[value.name])
@@ -120,9 +114,3 @@ def with_shapes(graph: Graph, shapes: Mapping[str, Shape]) -> Graph:
 
 def _resize(value: ValueInfoProto, shape: Shape) -> None:
     value.type.CopyFrom(helper.make_tensor_type_proto(value.type.tensor_type.elem_type, shape))
-
-
-def _copy(graph: Graph) -> ModelProto:
-    model = ModelProto()
-    model.CopyFrom(graph.proto)
-    return model

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from quant_bisect.errors import InputError
@@ -84,6 +84,13 @@ def save(model: ModelProto, storage: Storage, path: Path) -> None:
 
 def weights_file(path: Path) -> Path:
     return path.with_name(f"{path.name}.data")
+
+
+def refill(body: GraphProto, **fields: Iterable[Message]) -> None:
+    """Replace what these repeated fields hold."""
+    for field, content in fields.items():
+        body.ClearField(field)
+        getattr(body, field).extend(content)
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:

@@ -20,7 +20,10 @@ class Work:
 
 def layer_work(flow: Flow, inputs: Mapping[str, Shape] | None = None) -> dict[Node, Work]:
     """For each layer but the embeddings, in order. Dynamic `inputs` need their shapes."""
-    shapes = tensor_shapes(flow.graph, inputs or {})
+    return _layer_work(flow, tensor_shapes(flow.graph, inputs or {}))
+
+
+def _layer_work(flow: Flow, shapes: Mapping[str, Shape]) -> dict[Node, Work]:
     return {
         layer: Work(math.prod(shapes[name]), _macs(layer, name, shapes))
         for layer, name in flow.weights.items()
@@ -30,7 +33,8 @@ def layer_work(flow: Flow, inputs: Mapping[str, Shape] | None = None) -> dict[No
 
 def product_work(flow: Flow, inputs: Mapping[str, Shape]) -> dict[Node, Work]:
     """For each layer, and each product of two activations whose shapes are known."""
-    shapes, work = tensor_shapes(flow.graph, inputs), layer_work(flow, inputs)
+    shapes = tensor_shapes(flow.graph, inputs)
+    work = _layer_work(flow, shapes)
     products = (node for node in flow.operands if node.op == "MatMul" and node not in work)
     return work | {
         node: Work(0, macs)

@@ -55,12 +55,11 @@ def _show_layers(console: Console, result: BuildResult) -> None:
 
 
 def _show_conversion(console: Console, conversion: Conversion) -> None:
-    samples = count(conversion.held_out, "held-out sample")
     rows = {"as it was": conversion.before, "converted": conversion.after}
     scores = [(name, score, Text()) for name, score in rows.items() if score]
     console.print(plain(f"Converted it for TensorRT, as {conversion.output}."), soft_wrap=True)
     console.print()
-    title = "in-sample" if conversion.in_sample else samples
+    title = terminal.scored_on(conversion.held_out, conversion.in_sample)
     console.print(terminal.score_table(console, title, scores))
     console.print()
     if conversion.shortfalls:

@@ -30,7 +30,7 @@ def show_diagnosis(console: Console, result: DiagnoseResult, *, advice: bool = T
         if advice:
             console.print(plain(" " * _INDENT + finding.command, "cyan"), soft_wrap=True)
     if rows := [(title, score, Text()) for title, score in proof_rows(result).items()]:
-        samples = "in-sample" if result.in_sample else count(result.held_out, "held-out sample")
+        samples = terminal.scored_on(result.held_out, result.in_sample)
         console.print()
         console.print(terminal.score_table(console, samples, rows))
         terminal.show_task(console, list(proof_rows(result).items()))

@@ -32,7 +32,7 @@ _SPARED_SHOWN = 6
 
 
 def show_fix(console: Console, result: FixResult) -> None:
-    samples = "in-sample" if result.in_sample else count(result.held_out, "held-out sample")
+    samples = terminal.scored_on(result.held_out, result.in_sample)
     simulated = ", simulated" * result.simulated
     title = f"{result.subject.model.name} for {result.target}, {samples}{simulated}"
     console.print(plain(title, "bold"))

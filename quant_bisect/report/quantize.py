@@ -11,7 +11,7 @@ from quant_bisect.report.terminal import count, plain
 
 def show_quantization(console: Console, result: QuantizeResult) -> None:
     scheme = result.scheme
-    samples = "in-sample" if result.in_sample else count(result.held_out, "held-out sample")
+    samples = terminal.scored_on(result.held_out, result.in_sample)
     console.print(plain(f"{result.subject.model.name}, {samples}", "bold"))
     console.print()
     console.print(terminal.score_table(console, "", [(str(scheme), result.score, Text())]))

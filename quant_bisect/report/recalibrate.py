@@ -23,7 +23,7 @@ _BROKEN_LOSS = 0.05
 
 
 def show_recalibration(console: Console, result: RecalibrateResult) -> None:
-    samples = "in-sample" if result.in_sample else count(result.held_out, "held-out sample")
+    samples = terminal.scored_on(result.held_out, result.in_sample)
     title = f"{result.subject.quantized.name}, layers {result.layers}, {samples}"
     console.print(plain(title, "bold"))
     console.print()

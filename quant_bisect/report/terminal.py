@@ -36,6 +36,10 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def scored_on(held_out: int, in_sample: bool) -> str:
+    return "in-sample" if in_sample else count(held_out, "held-out sample")
+
+
 def table(*columns: str, left: int = 1) -> Table:
     """The first `left` columns hold names, and the rest numbers."""
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))

@@ -3,6 +3,7 @@
 import tempfile
 import warnings
 from collections.abc import Collection
+from copy import deepcopy
 from pathlib import Path
 
 import numpy as np
@@ -80,8 +81,7 @@ def _fits(quantizer: Quantizer) -> bool:
 
 def _prepared(graph: Graph, kept: Collection[str]) -> ModelProto:
     """With what the converter relies on: names, types, and no constant in both precisions."""
-    model = ModelProto()
-    model.CopyFrom(graph.proto)
+    model = deepcopy(graph.proto)
     body, copies = model.graph, {}
     body.ClearField("node")
     for node in graph.nodes:
@@ -95,8 +95,7 @@ def _prepared(graph: Graph, kept: Collection[str]) -> ModelProto:
         body.initializer.append(graph.initializers[name])
         body.initializer[-1].name = copy
     fed = [value for value in body.input if value.name not in graph.initializers]
-    del body.input[:], body.value_info[:]
-    body.input.extend(fed)
+    storage.refill(body, input=fed, value_info=())
     model.ir_version = max(model.ir_version, 9)
     model = onnx.inliner.inline_local_functions(model) if model.functions else model
     if graph.quantizers and graph.opset < _FIRST_OPSET:
@@ -118,5 +117,4 @@ def _skip_round_trips(body: GraphProto, own: Collection[str]) -> None:
             del cast.attribute[:]
     used = {name for node in body.node for name in reads(node)} | {v.name for v in body.output}
     nodes = [node for node in body.node if node.output[0] in used or node.output[0] not in wide]
-    del body.node[:]
-    body.node.extend(nodes)
+    storage.refill(body, node=nodes)

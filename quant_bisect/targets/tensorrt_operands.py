@@ -73,5 +73,4 @@ def _sources(graph: Graph, node: Node) -> tuple[str, ...]:
 def _rank(graph: Graph, quantizer: Quantizer) -> int | None:
     if (values := graph.constant(quantizer.tensor)) is not None:
         return values.ndim
-    known = graph.types.get(quantizer.tensor)
-    return len(known.tensor_type.shape.dim) or None if known else None
+    return graph.rank(quantizer.tensor) or None

@@ -8,7 +8,7 @@ from statistics import fmean
 import numpy as np
 
 from quant_bisect.analysis.gate.limits import Check, Limits, OutputLimits
-from quant_bisect.analysis.gate.tally import Tally, Task, agreement
+from quant_bisect.analysis.gate.tally import Tallies, Task
 from quant_bisect.data import Feed
 from quant_bisect.data.split import fingerprint
 from quant_bisect.errors import InputError
@@ -28,19 +28,17 @@ TRACED = 4
 """How many samples are kept for a trace."""
 
 
-class Scoring:
+class Scoring(Tallies):
     """One pass. The twin runs as shipped: the whole file, unprobed, at default settings."""
 
     def __init__(self, pair: Pair, task: Task, pooling: Pool, objective: Objective) -> None:
+        super().__init__(pair, task, pooling)
         self._pair, self.objective = pair, objective
-        self.tallies = [Tally(p.tensor, p.layout, task, pooling) for p in pair.finals]
-        self._discrete = {name: [0, 0] for name in pair.discrete_outputs}
         self._book = MarkBook(objective.metric)
         self.task: TaskScore | None = None
         self.distances: list[float] = []
         self.read: list[str] = []
         """The fingerprint of every sample, whether or not it was left out."""
-        self.judged: list[int] = []
         self.labelled = False
         self._lowest: dict[str, Feed] = {}
         self._worst: list[tuple[float, int, Feed]] = []
@@ -80,21 +78,13 @@ class Scoring:
             )
 
     def add(self, sample: int, reference: Reference, outputs: Sequence[Array]) -> None:
-        """The twin's scored outputs, which its discrete ones may follow."""
-        self.judged.append(sample)
-        for tally, expected, actual in zip(self.tallies, reference.outputs, outputs, strict=False):
-            tally.add(sample, expected, actual, reference.keys)
-        discrete = zip(reference.discrete, outputs[len(self.tallies) :], strict=False)
-        for counts, (expected, actual) in zip(self._discrete.values(), discrete, strict=False):
-            same = int((actual == expected).sum()) if actual.shape == expected.shape else 0
-            counts[:] = counts[0] + expected.size - same, counts[1] + expected.size
+        super().add(sample, reference, outputs)
         self.labelled |= reference.label is not None
         self.distances.append(self.objective.loss(reference, outputs))
         self._book.add(self.objective.marks(reference, outputs))
 
     def finish(self, seed: int) -> None:
-        for tally in self.tallies:
-            tally.flush()
+        self.flush()
         if all(tally.empty for tally in self.tallies):
             raise InputError(
                 "The outputs are empty on every sample, so nothing was compared. Give other data."
@@ -104,11 +94,7 @@ class Scoring:
             raise self.objective.undefined(f"these {len(self.judged)} samples")
 
     def checks(self, limits: Limits) -> Iterator[Check]:
-        for tally in self.tallies:
-            yield from tally.checks(limits.of(tally.name), self.judged)
-        for name, (changed, total) in self._discrete.items():
-            if total:
-                yield agreement("equal values", name, changed, total, limits.of(name).min_top1)
+        yield from super().checks(limits)
         if self.task and self.objective.metric:
             yield _drop(self.objective.metric, self.task, limits.default.max_drop)
 

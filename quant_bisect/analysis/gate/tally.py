@@ -1,17 +1,19 @@
-"""What the gate keeps of one output as samples stream by, and the checks on it."""
+"""What the gate keeps of the outputs as samples stream by, and the checks on them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from enum import StrEnum
 
 import numpy as np
 
-from quant_bisect.analysis.gate.limits import Check, OutputLimits
+from quant_bisect.analysis.gate.limits import Check, Limits, OutputLimits
+from quant_bisect.graph.pair import Pair
 from quant_bisect.metrics import Array
 from quant_bisect.metrics.embedding import Pool, neighbour_overlap, pool
 from quant_bisect.metrics.objective import WORST_LOSS, Layout
 from quant_bisect.metrics.similarity import Similarity
 from quant_bisect.metrics.slices import Slice, small_slices
+from quant_bisect.metrics.task import Reference
 from quant_bisect.metrics.tokens import as_tokens, compare
 
 MOST_EMBEDDINGS = 2000
@@ -27,6 +29,36 @@ class Task(StrEnum):
 
     def reading(self, layout: Layout) -> Layout:
         return layout if self is Task.AUTO else replace(layout, logits=self is Task.LOGITS)
+
+
+class Tallies:
+    """Of all a model's outputs."""
+
+    def __init__(self, pair: Pair, task: Task, pooling: Pool) -> None:
+        self.tallies = [Tally(p.tensor, p.layout, task, pooling) for p in pair.finals]
+        self._discrete = {name: [0, 0] for name in pair.discrete_outputs}
+        self.judged: list[int] = []
+
+    def add(self, sample: int, reference: Reference, outputs: Sequence[Array]) -> None:
+        """The twin's scored outputs, which its discrete ones may follow."""
+        self.judged.append(sample)
+        for tally, expected, actual in zip(self.tallies, reference.outputs, outputs, strict=False):
+            tally.add(sample, expected, actual, reference.keys)
+        discrete = zip(reference.discrete, outputs[len(self.tallies) :], strict=False)
+        for counts, (expected, actual) in zip(self._discrete.values(), discrete, strict=False):
+            same = int((actual == expected).sum()) if actual.shape == expected.shape else 0
+            counts[:] = counts[0] + expected.size - same, counts[1] + expected.size
+
+    def flush(self) -> None:
+        for tally in self.tallies:
+            tally.flush()
+
+    def checks(self, limits: Limits) -> Iterator[Check]:
+        for tally in self.tallies:
+            yield from tally.checks(limits.of(tally.name), self.judged)
+        for name, (changed, total) in self._discrete.items():
+            if total:
+                yield agreement("equal values", name, changed, total, limits.of(name).min_top1)
 
 
 class Tally:
