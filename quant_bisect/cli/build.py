@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--time", action="store_true", help="on a GPU, time it against FP16 and FP32 engines"
     )
-    options.add_options(parser, "data", "samples", "backend")
+    options.add_options(parser, "data", "samples", "backend", *options.SETUP)
 
 
 def run(args: argparse.Namespace) -> bool:

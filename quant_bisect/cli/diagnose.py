@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "target",
         "memory",
         "seed",
-        "threads",
+        *options.SETUP,
     )
 
 

@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "time_limit",
         "memory",
         "seed",
-        "threads",
+        *options.SETUP,
     )
 
 
@@ -57,8 +57,8 @@ def run(args: argparse.Namespace) -> bool:
     result: FixResult | ReplayResult
     if args.recipe:
         _refuse_with_recipe(args)
-        data = given.options.get("data")
-        result = replay(model, twin, recipe=args.recipe, output=args.output, data=data)
+        kept = {k: v for k, v in given.options.items() if k in ("data", *options.SETUP)}
+        result = replay(model, twin, recipe=args.recipe, output=args.output, **kept)
         show_replay(session.console, result)
     else:
         with session.progress() as progress:

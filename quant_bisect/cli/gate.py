@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "memory",
         "seed",
         "provider",
-        "threads",
+        *options.SETUP,
     )
 
 

@@ -56,6 +56,13 @@ def _names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
 
 
+def _pairs(text: str) -> dict[str, str]:
+    pairs = [[name.strip() for name in item.split("=")] for item in _names(text)]
+    if not all(len(pair) == 2 and all(pair) for pair in pairs):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list such as h=h_out,c=c_out")
+    return {pair[0]: pair[1] for pair in pairs}
+
+
 @dataclass(frozen=True)
 class Option:
     metavar: str
@@ -107,12 +114,24 @@ OPTIONS = {
     "evaluations": Option("N", _at_least(0), "candidates for CMA-ES (default: 100; 0 skips it)"),
     "memory": Option("SIZE", _size, "the limit for cached activations (default: 1G)"),
     "seed": Option("N", _at_least(0), "for every random choice (default: 0)"),
+    "processor": Option(
+        "NAME",
+        str,
+        "turns audio, images or text into inputs: a Hugging Face name, or FILE.py:FUNCTION",
+    ),
+    "state": Option("INPUT=OUTPUT,...", _pairs, "feed these outputs back into the next sample"),
+    "custom_ops": Option("LIBRARY,...", _names, "shared libraries of custom operators"),
     "threads": Option("N", _at_least(1), "default: all cores"),
+    "jobs": Option("N", _at_least(1), "samples or candidates that run at once (default: up to 4)"),
+    "scheduler": Option("ADDRESS", str, "run samples and candidates on this Dask cluster"),
 }
 """By the name of the API's argument."""
 
 OBJECTIVE = ("objective", "labels", "vocabulary", "blank", "word_delimiter")
 """The arguments of `Criterion.of`."""
+
+SETUP = ("processor", "state", "custom_ops", "threads", "jobs", "scheduler")
+"""The fields of `Setup`."""
 
 SELECTORS = "L7, L7_attn, L6-L8, all, a glob on tensor names, or a list with commas"
 

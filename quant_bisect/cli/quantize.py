@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "evaluations",
         "memory",
         "seed",
-        "threads",
+        *options.SETUP,
     )
 
 

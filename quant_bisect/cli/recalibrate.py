@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "evaluations",
         "memory",
         "seed",
-        "threads",
+        *options.SETUP,
     )
 
 

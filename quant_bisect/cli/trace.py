@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "memory",
         "seed",
         "provider",
-        "threads",
+        *options.SETUP,
     )
 
 

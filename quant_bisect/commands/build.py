@@ -8,10 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Unpack
 
 import numpy as np
 
 from quant_bisect.commands.conversion import Conversion, convert
+from quant_bisect.commands.setup import Setup, Shared
 from quant_bisect.commands.subject import find_data, find_samples, float_beside, path_argument
 from quant_bisect.data.python import iterate
 from quant_bisect.data.sources import Data, data_beside
@@ -109,6 +111,7 @@ def build(
     compute_capabilities: Sequence[str] = (),
     time: bool = False,
     progress: Progress = SILENT,
+    **shared: Unpack[Shared],
 ) -> BuildResult:
     """Build an engine, unless TensorRT would refuse the file or change its numbers. With the
     `float_model` and data, such a file is converted first, and saved as `MODEL.trt.onnx`.
@@ -126,7 +129,7 @@ def build(
     if data is None and float_model is not None:
         data = data_beside(Path(float_model))
     asked = asked_shapes((min_shapes, opt_shapes, max_shapes), graph.inputs)
-    profile, data_files = _profile(graph, asked, data, samples)
+    profile, data_files = _profile(graph, asked, data, samples, Setup(**shared))
     files = graph.storage.files + data_files
     path = graph.path.with_suffix(".engine") if output is None else Path(output)
     check_output(path, files, ".engine")
@@ -137,7 +140,9 @@ def build(
     if time:
         require_gpu()
     if found and float_model is not None:
-        conversion = convert(float_model, graph, data, samples, progress)
+        conversion = convert(
+            float_model, graph, data=data, samples=samples, progress=progress, **shared
+        )
         graph, files = read(conversion.output), files + conversion.files
 
     progress.stage("Building the engine")
@@ -176,11 +181,12 @@ def _backend(backend: Backend | None, capabilities: Sequence[str]) -> Backend:
 
 
 def _profile(
-    graph: Graph, asked: Asked, data: Data | None, samples: int | None
+    graph: Graph, asked: Asked, data: Data | None, samples: int | None, setup: Setup
 ) -> tuple[Profile, tuple[Path, ...]]:
     """And the files that were read for it."""
     dynamic = [spec for spec in graph.inputs if spec.dynamic]
-    source = find_samples(graph, data, samples) if dynamic and len(asked) < len(OPTIONS) else None
+    needed = dynamic and len(asked) < len(OPTIONS)
+    source = find_samples(graph, data, samples, setup) if needed else None
     if dynamic and not asked and source is None:
         words = ["qbisect", "build", path_argument(graph.path), "--data", "samples.npz"]
         raise InputError(

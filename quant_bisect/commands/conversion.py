@@ -7,10 +7,8 @@ from typing import Any
 from quant_bisect.commands.bench import Score
 from quant_bisect.commands.fix import FixResult, fix
 from quant_bisect.commands.recalibrate import RecalibrateResult, recalibrate
-from quant_bisect.data.sources import Data
 from quant_bisect.files import StrPath
 from quant_bisect.graph.model import Graph
-from quant_bisect.progress import Progress
 from quant_bisect.targets import Target
 
 
@@ -28,13 +26,10 @@ class Conversion:
     """The command that makes a better one."""
 
 
-def convert(
-    float_model: StrPath, graph: Graph, data: Data | None, samples: int | None, progress: Progress
-) -> Conversion:
+def convert(float_model: StrPath, graph: Graph, **options: Any) -> Conversion:
     """Q/DQ pairs keep their places, and get new scales. Integer operators cannot be kept, so such
     a file is made afresh from the float model."""
     path, target = graph.path.with_suffix(".trt.onnx"), Target.TENSORRT
-    options: dict[str, Any] = {"data": data, "samples": samples, "progress": progress}
     result: FixResult | RecalibrateResult
     if graph.integer_operators:
         result = fix(float_model, graph.path, output=path, target=target, **options)

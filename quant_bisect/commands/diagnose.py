@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
+from typing import Unpack
 
 from quant_bisect.analysis.diagnosis.degenerate import degenerate_faults
 from quant_bisect.analysis.diagnosis.findings import Cause, Fault, Picture, curing
@@ -15,6 +16,7 @@ from quant_bisect.commands.advice import CURES, curing_command, nodes_to_exclude
 from quant_bisect.commands.bench import Bench, Score
 from quant_bisect.commands.criterion import Criterion
 from quant_bisect.commands.curves import Curve
+from quant_bisect.commands.setup import Setup, Shared
 from quant_bisect.commands.subject import (
     WEIGHTS_UNSEEN,
     Subject,
@@ -34,7 +36,6 @@ from quant_bisect.graph.recipe import UNCHANGED, Recipe
 from quant_bisect.metrics.custom import Function
 from quant_bisect.progress import SILENT, Progress
 from quant_bisect.runtime.evaluator import DEFAULT_MEMORY
-from quant_bisect.runtime.sessions import Runtime
 from quant_bisect.targets import Target
 
 CDF_BINS = 32
@@ -116,15 +117,16 @@ def diagnose(
     curves: bool = False,
     memory: int = DEFAULT_MEMORY,
     seed: int = 0,
-    threads: int | None = None,
     workdir: StrPath = WORKDIR,
     progress: Progress = SILENT,
+    **shared: Unpack[Shared],
 ) -> DiagnoseResult:
     """Find the quantizers whose removal restores the model, and prove it on held-out samples.
 
     With `output`, the model with those quantizers switched off is saved there. With `curves`,
     the result holds a trace before and after.
     """
+    setup = Setup(**shared)
     target = one_of(Target, target, "target")
     criterion = Criterion.of(objective, labels, vocabulary, blank, word_delimiter)
     reference, twin = open_models(model, quantized)
@@ -133,10 +135,10 @@ def diagnose(
             f"{twin.path} holds {twin.integer_operators[0].op}, whose quantizers are fixed. "
             "`trace` and `gate` take it; to diagnose it, quantize it statically in the QDQ format."
         )
-    source = find_samples(reference, data, samples, criterion)
+    source = find_samples(reference, data, samples, setup, criterion)
     notices = [WEIGHTS_UNSEEN.format(reference.path)] if twin is reference else []
     path = None if output is None else Path(output)
-    with Runtime(threads) as runtime:
+    with setup.runtime() as runtime:
         if twin is None:
             made = own_twin(reference.path, Path(workdir))
             seen = source or synthetic_samples(reference, None, seed)
@@ -147,7 +149,7 @@ def diagnose(
             source = source and unseen
             notices.append(notice)
         pair = pair_up(reference, twin, outputs, any_weights=True)
-        subject = Subject.of(reference, twin, source or Samples([]), outputs, criterion)
+        subject = Subject.of(reference, twin, source or Samples([]), outputs, setup, criterion)
         if path:
             subject.check_output(path)
         if source is None:

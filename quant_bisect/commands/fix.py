@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Unpack
 
 from quant_bisect.analysis.gate.limits import Check, Limits
 from quant_bisect.calib.goal import Goal
@@ -15,9 +16,10 @@ from quant_bisect.commands.bench import Score
 from quant_bisect.commands.blueprint import Blueprint, check_outputs, recipe_beside
 from quant_bisect.commands.criterion import Criterion, Metric
 from quant_bisect.commands.effort import deadline_in
-from quant_bisect.commands.material import Material
+from quant_bisect.commands.material import Given, Material
 from quant_bisect.commands.plan import Gain, Plan, Spared, Wish
 from quant_bisect.commands.repair import Repair
+from quant_bisect.commands.setup import Setup, Shared
 from quant_bisect.commands.starting import Start
 from quant_bisect.commands.subject import WEIGHTS_UNSEEN, Subject, find_data
 from quant_bisect.commands.verification import Latency, verify
@@ -33,7 +35,6 @@ from quant_bisect.metrics.objective import Distance
 from quant_bisect.progress import SILENT, Progress
 from quant_bisect.runtime.evaluator import DEFAULT_MEMORY
 from quant_bisect.runtime.kernels import integer_nodes
-from quant_bisect.runtime.sessions import Runtime
 from quant_bisect.targets import Target
 
 NEEDS_VNNI = (
@@ -116,14 +117,15 @@ def fix(
     eval_labels: StrPath | None = None,
     memory: int = DEFAULT_MEMORY,
     seed: int = 0,
-    threads: int | None = None,
     progress: Progress = SILENT,
+    **shared: Unpack[Shared],
 ) -> FixResult:
     """Quantize the float model afresh or, if `minimal`, edit the quantized file. Save the result
     with its recipe, whether or not it meets the goal, and measure it on held-out samples.
 
     `time_limit`, in seconds, buys more samples, more trials and CMA-ES.
     """
+    setup = Setup(**shared)
     target, goal = one_of(Target, target, "target"), Goal(min_cosine, max_drop)
     wish = Wish(target, goal, minimal, portable, fp16, deadline_in(time_limit), memory, seed)
     if max_drop is not None and objective == Distance.COSINE:
@@ -132,16 +134,16 @@ def fix(
     if max_drop is not None and criterion.metric is None:
         raise InputError(f"--max-drop is in points of a task metric, which {objective} is not.")
 
-    with Start.open(model, quantized, minimal=minimal) as start, Runtime(threads) as runtime:
+    with Start.open(model, quantized, minimal=minimal) as start, setup.runtime() as runtime:
         blueprint = start.blueprint(target, shapes)
         pair, earlier = start.pair(blueprint, outputs), start.earlier(outputs)
         twin = start.twin or start.given
         fed = replace(pair.reference.graph, storage=start.given.storage)
-        data = find_data(start.given) if data is None else data
-        material = Material.open(
-            fed, criterion, (data, samples), (eval_data, eval_labels), (twin.path, "fix")
+        given = Given(
+            find_data(start.given) if data is None else data, samples, eval_data, eval_labels
         )
-        subject = Subject.of(start.given, twin, material.source, outputs, criterion)
+        material = Material.open(fed, setup, criterion, given, again=(twin.path, "fix"))
+        subject = Subject.of(start.given, twin, material.source, outputs, setup, criterion)
         path = subject.free_name("fixed") if output is None else Path(output)
         check_outputs(subject, path, material.extra_files)
 
@@ -156,7 +158,7 @@ def fix(
             saved = _save(repair, blueprint, plan, start.source, draft)
             progress.stage("Checking the saved file on held-out samples", count)
             simulated = target is not Target.ORT
-            verified = verify(draft, repair.bench, earlier, feeds, threads, simulated=simulated)
+            verified = verify(draft, repair.bench, earlier, feeds, setup, simulated=simulated)
 
     missed = list(goal.misses(verified.after))
     least = FEWEST_INTEGER_WEIGHTS if goal.given else INTEGER_WEIGHTS

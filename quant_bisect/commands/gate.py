@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, Unpack
 
 from quant_bisect.analysis.gate import baseline as baselines
 from quant_bisect.analysis.gate.baseline import Baseline
@@ -18,6 +18,7 @@ from quant_bisect.analysis.verdict import HEALTHY_COSINE
 from quant_bisect.commands import WORKDIR
 from quant_bisect.commands.criterion import LABELS_UNUSED, Criterion
 from quant_bisect.commands.curves import Curve, trace_curve
+from quant_bisect.commands.setup import Setup, Shared
 from quant_bisect.commands.subject import WEIGHTS_UNSEEN, Subject, find_samples, open_pair
 from quant_bisect.data.inputs import LABEL
 from quant_bisect.data.python import Named
@@ -91,9 +92,9 @@ def gate(
     provider: str | None = None,
     curves: bool = False,
     seed: int = 0,
-    threads: int | None = None,
     workdir: StrPath = WORKDIR,
     progress: Progress = SILENT,
+    **shared: Unpack[Shared],
 ) -> GateResult:
     """Judge the file as shipped, against the default limits as `limits` changes them.
 
@@ -102,6 +103,7 @@ def gate(
     `quantized` may be a TensorRT engine, if there is a GPU. `metric` is another name for an
     `objective` that is a function.
     """
+    setup = Setup(**shared)
     task, pool = one_of(Task, task, "task"), one_of(Pool, pool, "pool")
     if not 1 < regression < 1e6:
         raise InputError(f"--regression is {regression}. Give a factor above 1, such as 2.")
@@ -113,8 +115,8 @@ def gate(
     pair = pair_up(reference, twin, outputs)
     rules = Limits.parse(limits or {})
     by_block = _block_limits(pair, rules)
-    source = _samples(reference, twin, data, samples, criterion)
-    subject = Subject.of(reference, twin, source, outputs, criterion)
+    source = _samples(reference, twin, data, samples, setup, criterion)
+    subject = Subject.of(reference, twin, source, outputs, setup, criterion)
     if engine:
         _check_engine(engine, baseline or save_baseline or by_block or provider)
         subject = replace(subject, quantized=engine, files=(*subject.files, engine))
@@ -125,7 +127,7 @@ def gate(
 
     layouts = [task.reading(probe.layout) for probe in pair.finals]
     scoring = Scoring(pair, task, pool, criterion.objective(pair, layouts, pool))
-    with Runtime(threads, provider) as runtime, ExitStack() as opened:
+    with setup.runtime(provider) as runtime, ExitStack() as opened:
         if engine:
             session = opened.enter_context(open_engine(engine, reference.outputs))
         else:
@@ -255,12 +257,17 @@ def _either(objective: str | Function, metric: Function | str | None) -> str | F
 
 
 def _samples(
-    reference: Graph, twin: Graph, data: Data | None, limit: int | None, criterion: Criterion
+    reference: Graph,
+    twin: Graph,
+    data: Data | None,
+    limit: int | None,
+    setup: Setup,
+    criterion: Criterion,
 ) -> Samples:
     """Labels of any kind are read, so that those of no use can be pointed out."""
-    if source := find_samples(reference, data, limit, replace(criterion, label=LABEL)):
+    if source := find_samples(reference, data, limit, setup, replace(criterion, label=LABEL)):
         return source
-    subject = Subject(reference.path, twin.path, None, judging=criterion.options)
+    subject = Subject(reference.path, twin.path, None, flags=setup.flags, judging=criterion.options)
     command = subject.command("gate", "--data", "samples.npz")
     raise InputError(f"A gate needs real samples. Run: {command}")
 

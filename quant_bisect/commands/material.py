@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from quant_bisect.commands.criterion import Criterion
+from quant_bisect.commands.setup import Setup
 from quant_bisect.commands.subject import Subject, find_samples
 from quant_bisect.data import Feed
 from quant_bisect.data.sources import Data, Samples
@@ -15,6 +16,16 @@ from quant_bisect.errors import InputError
 from quant_bisect.files import StrPath
 from quant_bisect.graph.model import Graph
 from quant_bisect.graph.pair import Pair
+
+
+@dataclass(frozen=True)
+class Given:
+    """The options that name samples."""
+
+    data: Data | None
+    samples: int | None
+    eval_data: Data | None
+    eval_labels: StrPath | None
 
 
 @dataclass(frozen=True)
@@ -27,21 +38,25 @@ class Material:
     def open(
         cls,
         graph: Graph,
+        setup: Setup,
         criterion: Criterion,
-        data: tuple[Data | None, int | None],
-        eval_data: tuple[Data | None, StrPath | None],
+        given: Given,
+        *,
         again: tuple[Path, str, *tuple[str, ...]],
     ) -> Material:
-        """`data` comes with its limit, and `eval_data` with its labels. `again` is the quantized
-        file and the command, for the message if there is no data."""
-        source = find_samples(graph, *data, criterion)
+        """`again` is the quantized file and the command, for the message if there is no data."""
+        source = find_samples(graph, given.data, given.samples, setup, criterion)
         if source is None:
-            subject = Subject(graph.path, again[0], None, judging=criterion.options)
+            subject = Subject(
+                graph.path, again[0], None, flags=setup.flags, judging=criterion.options
+            )
             command = subject.command(*again[1:], "--data", "samples.npz")
             raise InputError(f"Scales can only be fitted to real samples. Run: {command}")
-        others, labels = eval_data
-        extra = None if others is None else criterion.other_samples(others, graph.inputs, labels)
-        return cls(source, extra)
+        if given.eval_data is None:
+            return cls(source, None)
+        return cls(
+            source, criterion.other_samples(given.eval_data, graph.inputs, given.eval_labels)
+        )
 
     @property
     def extra_files(self) -> tuple[Path, ...]:

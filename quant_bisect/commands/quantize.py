@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
+from typing import Unpack
 
 from quant_bisect.analysis.verdict import shortfalls
 from quant_bisect.calib import paper
@@ -18,8 +19,9 @@ from quant_bisect.calib.regrid import regridded
 from quant_bisect.commands import WORKDIR
 from quant_bisect.commands.bench import Bench, Score
 from quant_bisect.commands.criterion import Criterion
-from quant_bisect.commands.material import Material
+from quant_bisect.commands.material import Given, Material
 from quant_bisect.commands.scheme import Scheme, Tensors
+from quant_bisect.commands.setup import Setup, Shared
 from quant_bisect.commands.subject import Subject
 from quant_bisect.data.sources import Data
 from quant_bisect.data.split import fingerprint
@@ -38,7 +40,6 @@ from quant_bisect.graph.recipe import UNCHANGED, Recipe
 from quant_bisect.metrics.custom import Function
 from quant_bisect.progress import SILENT, Progress
 from quant_bisect.runtime.evaluator import DEFAULT_MEMORY, Evaluator
-from quant_bisect.runtime.sessions import Runtime
 
 _RIVALS = [Calibrator(method) for method in (Method.MSE, Method.PERCENTILE, Method.ENTROPY)]
 
@@ -100,12 +101,13 @@ def quantize(
     eval_labels: StrPath | None = None,
     memory: int = DEFAULT_MEMORY,
     seed: int = 0,
-    threads: int | None = None,
     workdir: StrPath = WORKDIR,
     progress: Progress = SILENT,
+    **shared: Unpack[Shared],
 ) -> QuantizeResult:
     """By default MSE ranges on the weighted operators. Statistics are kept in `workdir`, so that
     another calibrator on the same model and samples needs no second pass."""
+    setup = Setup(**shared)
     criterion = Criterion.of(objective, labels, vocabulary, blank, word_delimiter)
     named = None if preset is None else one_of(Preset, preset, "preset")
     if named:
@@ -119,16 +121,16 @@ def quantize(
 
     given = _float_model(Path(model))
     graph = with_norms_folded(with_opset(given, scheme.opset))
-    again = (given.path, "quantize")
-    material = Material.open(given, criterion, (data, samples), (eval_data, eval_labels), again)
-    subject = Subject.of(given, given, material.source, outputs, criterion)
+    sources = Given(data, samples, eval_data, eval_labels)
+    material = Material.open(given, setup, criterion, sources, again=(given.path, "quantize"))
+    subject = Subject.of(given, given, material.source, outputs, setup, criterion)
     path = subject.free_name("quant") if output is None else Path(output)
     subject.check_output(path, *material.extra_files)
     float_pair = pair_up(graph, graph, outputs)
     parts = material.split(seed)
     pool = parts.pool
 
-    with Runtime(threads) as runtime, tempfile.TemporaryDirectory() as folder:
+    with setup.runtime() as runtime, tempfile.TemporaryDirectory() as folder:
         feeds = [float_pair.for_twin(feed) for feed in pool]
         cache = StatisticsCache(Path(workdir), given, feeds)
         observer = Observer(runtime, float_pair.twin_flow, feeds, seed, progress, True, cache)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
+from typing import Unpack
 
 from quant_bisect.analysis.verdict import shortfalls
 from quant_bisect.calib.cache import StatisticsCache
@@ -19,7 +20,8 @@ from quant_bisect.commands import WORKDIR
 from quant_bisect.commands.bench import Bench, Score
 from quant_bisect.commands.criterion import Criterion
 from quant_bisect.commands.curves import Curve
-from quant_bisect.commands.material import Material
+from quant_bisect.commands.material import Given, Material
+from quant_bisect.commands.setup import Setup, Shared
 from quant_bisect.commands.subject import (
     WEIGHTS_UNSEEN,
     Subject,
@@ -39,7 +41,6 @@ from quant_bisect.graph.selectors import ALL, select
 from quant_bisect.metrics.custom import Function
 from quant_bisect.progress import SILENT, Progress
 from quant_bisect.runtime.evaluator import DEFAULT_MEMORY, Evaluator
-from quant_bisect.runtime.sessions import Runtime
 from quant_bisect.targets import Target, tensorrt_rules
 
 
@@ -123,9 +124,9 @@ def recalibrate(
     curves: bool = False,
     memory: int = DEFAULT_MEMORY,
     seed: int = 0,
-    threads: int | None = None,
     workdir: StrPath = WORKDIR,
     progress: Progress = SILENT,
+    **shared: Unpack[Shared],
 ) -> RecalibrateResult:
     """Fit the activation scales in `layers` again, by MSE and then CMA-ES, and save the model.
 
@@ -133,6 +134,7 @@ def recalibrate(
     CMA-ES tries about `evaluations` candidates. An unfinished search is kept in `workdir`, and a
     call with the same arguments resumes it. With `curves`, it also traces before and after.
     """
+    setup = Setup(**shared)
     target, method = one_of(Target, target, "target"), Calibrator.of(calibrator, percentile)
     criterion = Criterion.of(objective, labels, vocabulary, blank, word_delimiter)
     reference, twin = open_pair(model, quantized, Path(workdir))
@@ -141,13 +143,14 @@ def recalibrate(
     chosen = _chosen(pair, tunable, layers)
     conversion = _conversion(pair.twin, target)
     again = (twin.path, "recalibrate", "--layers", layers)
-    material = Material.open(reference, criterion, (data, samples), (eval_data, eval_labels), again)
-    subject = Subject.of(reference, twin, material.source, outputs, criterion)
+    given = Given(data, samples, eval_data, eval_labels)
+    material = Material.open(reference, setup, criterion, given, again=again)
+    subject = Subject.of(reference, twin, material.source, outputs, setup, criterion)
     path = subject.free_name("recal") if output is None else Path(output)
     subject.check_output(path, *material.extra_files)
 
     parts = material.split(seed)
-    with Runtime(threads) as runtime:
+    with setup.runtime() as runtime:
         bench = Bench.set_up(
             runtime,
             pair,

@@ -2,14 +2,15 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Unpack
 
 from quant_bisect.commands.blueprint import Stored, arrays_beside
+from quant_bisect.commands.setup import Setup, Shared
 from quant_bisect.commands.starting import Start
 from quant_bisect.commands.subject import Subject, find_data
 from quant_bisect.data.sources import Samples
 from quant_bisect.errors import InputError
 from quant_bisect.files import StrPath, sha256, staged
-from quant_bisect.runtime.sessions import Runtime
 
 
 @dataclass(frozen=True)
@@ -30,13 +31,17 @@ def replay(
     recipe: StrPath,
     output: StrPath | None = None,
     data: str | None = None,
+    **shared: Unpack[Shared],
 ) -> ReplayResult:
     """The models must be the files that `fix` was given. `data` is only for the next command."""
-    file = Path(recipe)
+    file, setup = Path(recipe), Setup(**shared)
     stored = Stored.load(file)
     blueprint = stored.blueprint
-    with Start.open(model, quantized, minimal=blueprint.minimal) as start, Runtime() as runtime:
-        subject = Subject.of(start.given, start.source, Samples([]), ())
+    with (
+        Start.open(model, quantized, minimal=blueprint.minimal) as start,
+        replace(setup, scheduler=None).runtime() as runtime,
+    ):
+        subject = Subject.of(start.given, start.source, Samples([]), (), setup)
         path = subject.free_name("fixed") if output is None else Path(output)
         subject.check_output(path, file, arrays_beside(file))
         stored.check(start.source, file)

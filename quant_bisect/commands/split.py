@@ -4,12 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from quant_bisect.analysis.cuts import CutTrials, Outcome
 from quant_bisect.analysis.gate.limits import Check, Limits
 from quant_bisect.analysis.probing import measure_probes
 from quant_bisect.commands import WORKDIR
+from quant_bisect.commands.setup import Setup, Shared
 from quant_bisect.commands.subject import (
     WEIGHTS_UNSEEN,
     Subject,
@@ -28,7 +29,6 @@ from quant_bisect.graph.pair import Pair, Probe, pair_up
 from quant_bisect.graph.provenance import fitted_on
 from quant_bisect.graph.work import layer_work, share
 from quant_bisect.progress import SILENT, Progress
-from quant_bisect.runtime.sessions import Runtime
 from quant_bisect.targets import Target
 
 
@@ -81,9 +81,9 @@ def split(
     outputs: Sequence[str] = (),
     limits: Mapping[str, Any] | None = None,
     seed: int = 0,
-    threads: int | None = None,
     workdir: StrPath = WORKDIR,
     progress: Progress = SILENT,
+    **shared: Unpack[Shared],
 ) -> SplitResult:
     """Save `head.onnx` and `tail.onnx` in the folder `output`.
 
@@ -91,18 +91,19 @@ def split(
     the first probe whose cosine is under `threshold`. Each sample costs about half a run of the
     float model for each cut. The samples are held in memory.
     """
+    setup = Setup(**shared)
     _check_rule(at, threshold)
     rules = Limits.parse(limits or {})
     reference, twin = open_models(model, quantized)
-    source = find_samples(reference, data, samples)
+    source = find_samples(reference, data, samples, setup)
     if source is None:
-        blank = Subject(reference.path, (twin or reference).path, None)
+        blank = Subject(reference.path, (twin or reference).path, None, flags=setup.flags)
         command = blank.command("split", "--data", "samples.npz")
         raise InputError(f"A cut is chosen on real samples. Run: {command}")
     folder = reference.path.with_suffix(".split") if output is None else Path(output)
-    _check_folder(folder, Subject.of(reference, twin or reference, source, outputs))
+    _check_folder(folder, Subject.of(reference, twin or reference, source, outputs, setup))
     notices = [WEIGHTS_UNSEEN.format(reference.path)] if twin is reference else []
-    with Runtime(threads) as runtime:
+    with setup.runtime() as runtime:
         if twin is None:
             path = own_twin(reference.path, Path(workdir))
             twin, source, notice = make_twin(
@@ -131,7 +132,7 @@ def split(
                 outcomes[chosen], carried = trials.save(chosen, draft.parent, rules, progress)
                 saved = chosen
 
-    subject = Subject.of(reference, twin, source, outputs)
+    subject = Subject.of(reference, twin, source, outputs, setup)
     return SplitResult(
         subject=subject,
         cut=chosen.probe.label,

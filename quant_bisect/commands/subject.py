@@ -9,6 +9,7 @@ from pathlib import Path
 
 from quant_bisect.commands import WORKDIR
 from quant_bisect.commands.criterion import UNLABELLED, Criterion
+from quant_bisect.commands.setup import Setup
 from quant_bisect.data.sources import Data, Samples, data_beside, open_samples
 from quant_bisect.errors import InputError
 from quant_bisect.files import StrPath, check_output
@@ -35,6 +36,8 @@ class Subject:
     outputs: tuple[str, ...] = ()
     files: tuple[Path, ...] = ()
     """Every file that was read."""
+    flags: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+    """Those of the setup."""
     judging: tuple[tuple[str, str], ...] = field(default=(), repr=False)
     """The flags of the objective, for the commands that have one."""
 
@@ -45,11 +48,18 @@ class Subject:
         twin: Graph,
         samples: Samples,
         outputs: Sequence[str],
+        setup: Setup,
         criterion: Criterion = UNLABELLED,
     ) -> "Subject":
         files = (*reference.storage.files, *twin.storage.files, *samples.files, *criterion.files)
         return cls(
-            reference.path, twin.path, samples.source, tuple(outputs), files, criterion.options
+            reference.path,
+            twin.path,
+            samples.source,
+            tuple(outputs),
+            files,
+            setup.flags,
+            criterion.options,
         )
 
     def command(self, name: str, *options: str, quantized: Path | None = None) -> str:
@@ -60,7 +70,7 @@ class Subject:
             words += ["--data", path_argument(self.data)]
         if self.outputs:
             words += ["--outputs", ",".join(self.outputs)]
-        for flag, value in self.judging if name not in _WITHOUT_OBJECTIVE else ():
+        for flag, value in self.flags + self.judging * (name not in _WITHOUT_OBJECTIVE):
             words += [f"{flag}={value}"] if value.startswith("-") else [flag, value]
         return shlex.join([*words, *options])
 
@@ -150,7 +160,11 @@ def find_data(graph: Graph) -> Path | None:
 
 
 def find_samples(
-    reference: Graph, data: Data | None, limit: int | None, criterion: Criterion | None = None
+    reference: Graph,
+    data: Data | None,
+    limit: int | None,
+    setup: Setup,
+    criterion: Criterion | None = None,
 ) -> Samples | None:
     """The data that was given, or else what lies beside the model. A `criterion` adds labels."""
     if limit is not None and limit < 1:

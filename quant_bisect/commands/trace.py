@@ -4,13 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Unpack
 
 from quant_bisect.analysis.device import DeviceTensor, compare_dumps, dumpable
 from quant_bisect.analysis.probing import measure_probes, zoomed_probes
 from quant_bisect.analysis.verdict import Drop, Verdict, drops, first_large, judge, shortfalls
 from quant_bisect.commands import WORKDIR
 from quant_bisect.commands.curves import ProbeResult
+from quant_bisect.commands.setup import Setup, Shared
 from quant_bisect.commands.subject import (
     WEIGHTS_UNSEEN,
     Subject,
@@ -75,9 +76,9 @@ def trace(
     provider: str | None = None,
     dump: StrPath | None = None,
     seed: int = 0,
-    threads: int | None = None,
     workdir: StrPath = WORKDIR,
     progress: Progress = SILENT,
+    **shared: Unpack[Shared],
 ) -> TraceResult:
     """Compare the two models at the end of every block, or at every tensor in `layers`.
 
@@ -85,10 +86,13 @@ def trace(
     `target` and saved in `workdir`; nothing else is written. The twin runs on `provider`. The
     tensors that a device wrote into the folder `dump` are compared with both models.
     """
+    setup = Setup(**shared)
     per_channel = one_of(["token", "channel"], per, "per") == "channel"
     target = one_of(Target, target, "target")
     reference, twin = open_models(model, quantized)
-    source = find_samples(reference, data, samples) or synthetic_samples(reference, samples, seed)
+    source = find_samples(reference, data, samples, setup) or synthetic_samples(
+        reference, samples, seed
+    )
     notices = [WEIGHTS_UNSEEN.format(reference.path)] if twin is reference else []
     if source.synthetic:
         notices.append(
@@ -100,7 +104,7 @@ def trace(
             "--dump needs what the device ran. Give the quantized file as a second argument, "
             "and the device's samples with --data."
         )
-    with Runtime(threads, provider) as runtime, blaming_noise(reference, source):
+    with setup.runtime(provider) as runtime, blaming_noise(reference, source):
         if twin is None:
             path = own_twin(reference.path, Path(workdir))
             twin, source, notice = make_twin(
@@ -133,7 +137,7 @@ def trace(
         falls = drops(pair.reference, measured)
         onset = first_large([falls[probe] for probe in chosen])
         shown = _in_context(list(measured), set(chosen))
-    subject = Subject.of(reference, twin, source, outputs)
+    subject = Subject.of(reference, twin, source, outputs, setup)
     layer = next((p.block.layer for p in ends if cliff and p.label == cliff.label), None)
     command = _next(subject, pair, verdict, layer, target, synthetic=source.synthetic)
     if fault := device and next((tensor for tensor in device.tensors if tensor.fault), None):

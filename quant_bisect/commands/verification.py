@@ -3,17 +3,17 @@
 import statistics
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from quant_bisect.analysis.gate.scoring import Scoring, shipped_outputs
 from quant_bisect.analysis.gate.tally import Task
 from quant_bisect.commands.bench import Bench
+from quant_bisect.commands.setup import Setup
 from quant_bisect.data import Feed
 from quant_bisect.graph.pair import Pair
 from quant_bisect.metrics.embedding import Pool
 from quant_bisect.runtime.reference import Answers, open_somehow
-from quant_bisect.runtime.sessions import Runtime
 
 _FEWEST_TIMINGS, _MOST_TIMINGS, _ENOUGH_SECONDS = 3, 30, 0.5
 
@@ -42,7 +42,7 @@ def verify(
     bench: Bench,
     earlier: Pair | None,
     feeds: Iterable[Feed],
-    threads: int | None,
+    setup: Setup,
     *,
     simulated: bool,
 ) -> Verified:
@@ -52,7 +52,7 @@ def verify(
     another device is `simulated` as it is written, without this CPU's fusions.
     """
     pair, objective = bench.pair, bench.objective
-    with Runtime(threads, lanes=1) as runtime:
+    with replace(setup, jobs=1, scheduler=None).runtime() as runtime:
         answers, session = Answers(runtime, pair), runtime.open_file(path, literal=simulated)
         after = Scoring(pair, Task.AUTO, Pool.MEAN, objective)
         before = Scoring(earlier, Task.AUTO, Pool.MEAN, objective) if earlier else None

@@ -6,7 +6,7 @@ import os
 import re
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache
 from pathlib import Path
@@ -47,13 +47,20 @@ class Runtime:
     """
 
     def __init__(
-        self, threads: int | None = None, provider: str | None = None, *, lanes: int = MOST_LANES
+        self,
+        threads: int | None = None,
+        provider: str | None = None,
+        *,
+        lanes: int | None = None,
+        libraries: Sequence[Path] = (),
     ) -> None:
         self.provider = CPU if provider is None else Provider.parse(provider)
         self._device = threading.Semaphore()
         cores = threads or _cores()
-        self.lanes = min(cores, lanes)
-        self._threads = min(cores // self.lanes, MOST_THREADS_PER_LANE)
+        self.lanes, self._libraries = lanes or min(cores, MOST_LANES), libraries
+        self._threads = min(max(cores // self.lanes, 1), MOST_THREADS_PER_LANE)
+        for library in libraries:
+            _register(ort.SessionOptions(), library)
         self._free_lanes = threading.Semaphore(self.lanes)
         self._workers = ThreadPoolExecutor(self.lanes)
         self._helpers = ThreadPoolExecutor(self.lanes)
@@ -121,7 +128,8 @@ class Runtime:
         except Exception as error:
             raise InputError(
                 f"onnxruntime {ort.__version__} cannot load {path}: {_reason(error)} "
-                "Export the model with operators and an opset that it supports."
+                "Export the model with operators and an opset that it supports, or name the "
+                "library that has its own with --custom-ops."
             ) from error
 
     def _on_device(
@@ -160,6 +168,8 @@ class Runtime:
         options.enable_mem_pattern = False
         options.add_session_config_entry("session.use_env_allocators", "1")
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        for library in self._libraries:
+            _register(options, library)
         if copy:
             options.optimized_model_filepath = str(copy)
             options.add_session_config_entry(_COPY_WEIGHTS, f"{copy.name}.data")
@@ -196,6 +206,16 @@ class Runtime:
 
 def runtime_version() -> str:
     return str(ort.__version__)
+
+
+def _register(options: Any, library: Path) -> None:
+    try:
+        options.register_custom_ops_library(str(library.resolve()))
+    except Exception as error:
+        raise InputError(
+            f"--custom-ops {library} cannot be loaded: {_reason(error)} "
+            "Give a shared library that was built for onnxruntime on this platform."
+        ) from error
 
 
 @cache

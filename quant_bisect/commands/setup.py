@@ -1,0 +1,54 @@
+"""The options that every command shares: how samples are prepared, and where models run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypedDict
+
+from quant_bisect.files import StrPath
+from quant_bisect.runtime.sessions import Runtime
+
+
+class Shared(TypedDict, total=False):
+    """The fields of `Setup`, as the keyword arguments of a command."""
+
+    processor: str | None
+    state: Mapping[str, str]
+    custom_ops: Sequence[StrPath]
+    threads: int | None
+    jobs: int | None
+    scheduler: str | None
+
+
+@dataclass(frozen=True)
+class Setup:
+    processor: str | None = None
+    state: Mapping[str, str] = field(default_factory=dict)
+    """For each input that holds state, the output that is fed back into it."""
+    custom_ops: Sequence[StrPath] = ()
+    threads: int | None = None
+    jobs: int | None = None
+    scheduler: str | None = None
+
+    @property
+    def libraries(self) -> tuple[Path, ...]:
+        one = isinstance(self.custom_ops, str | Path)
+        return tuple(map(Path, [self.custom_ops] if one else self.custom_ops))  # type: ignore[arg-type]
+
+    @property
+    def flags(self) -> tuple[tuple[str, str], ...]:
+        """Those without which another command would not see the same model and samples."""
+        given = {
+            "--processor": self.processor if isinstance(self.processor, str) else "",
+            "--state": ",".join(f"{name}={output}" for name, output in self.state.items()),
+            "--custom-ops": ",".join(map(str, self.libraries)),
+        }
+        return tuple((flag, value) for flag, value in given.items() if value)
+
+    def runtime(self, provider: str | None = None) -> Runtime:
+        return Runtime(self.threads, provider, lanes=self.jobs, libraries=self.libraries)
+
+
+PLAIN = Setup()
