@@ -8,9 +8,11 @@ from functools import partial
 
 import numpy as np
 
+from quant_bisect.calib.blending import blended
 from quant_bisect.calib.journal import Journal
 from quant_bisect.calib.layerwise import Error, Fit, LayerError, fit_encoding
 from quant_bisect.calib.readings import Reading, read_groups
+from quant_bisect.calib.remedies import by_family
 from quant_bisect.calib.search import DIMENSIONS, Search, Strategy, first_heat, is_gain
 from quant_bisect.graph.encoding import Encoding
 from quant_bisect.graph.groups import Group
@@ -99,18 +101,25 @@ class Esc:
         rivals: Sequence[Recipe] = (),
     ) -> None:
         """A target's `conversion` is adopted whatever it costs, with its groups fitted again. The
-        search starts from one of the `rivals` if that does better than the fitted scales."""
+        search starts from the grids of the `rivals` where those do better than the fitted ones."""
         if conversion.edits:
             options = [conversion, *self._refitted(conversion, converted)]
             self._propose(Step.CONVERTED, options, required=True)
         if not self.interrupted:
-            self._propose(Step.MSE, [*self._refitted(self.best.recipe, chosen), *rivals])
+            starts = self._refitted(self.best.recipe, chosen)
+            self._propose(Step.MSE, [self._blend([*starts, *rivals], chosen)] if rivals else starts)
         if evaluations and not self.interrupted:
             self._evolve(chosen, evaluations)
 
     def adopt(self, recipe: Recipe) -> None:
         """The ranges of another calibrator, whatever they cost."""
         self._propose(Step.CALIBRATED, [recipe], required=True)
+
+    def _blend(self, recipes: Sequence[Recipe], groups: Sequence[Group]) -> Recipe:
+        self._progress.stage("Choosing a calibrator for each kind of tensor")
+        flow = self._evaluator.pair.twin_flow
+        families = by_family(flow, groups, lambda group: (q.tensor for q in group.members))
+        return blended(recipes, families, self._losses, self._fit[: self._batch])
 
     def _evolve(self, groups: Sequence[Group], evaluations: int) -> None:
         """Scale the most damaging grids about their zero points."""
