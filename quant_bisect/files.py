@@ -35,11 +35,17 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def staged(path: Path) -> Iterator[Path]:
-    """A draft of `path`. It, and the files made beside it, move in if the block completes."""
+    """A draft of `path`. It, and the files made beside it, move in if the block completes.
+
+    The old file goes first, so that no kill can leave it with the new one's weights or recipe.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".qbisect-") as folder:
         yield Path(folder, path.name)
-        for file in sorted(Path(folder).iterdir(), key=lambda file: file.name == path.name):
+        files = sorted(Path(folder).iterdir(), key=lambda file: file.name == path.name)
+        if len(files) > 1:
+            path.unlink(missing_ok=True)
+        for file in files:
             file.replace(path.with_name(file.name))
 
 

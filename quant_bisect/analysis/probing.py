@@ -70,7 +70,7 @@ def measure_probes(
         both = runtime.abreast(reference.watch(feed), watch_twin(pair.for_twin(feed)))
         for index, (expected, actual) in enumerate(both):
             waiting += [(p, expected[p.tensor], actual[p.twin]) for p in stages[index]]
-            if scores and index == masked_at:
+            if scores and index == masked_at and expected[scores].size:
                 keys = attended_keys(expected[scores])
             while waiting and index >= masked_at:
                 probe, a, b = waiting.pop()

@@ -15,7 +15,7 @@ from quant_bisect.graph.encoding import Encoding
 from quant_bisect.graph.groups import Group, find_groups
 from quant_bisect.graph.layers import weight_axis
 from quant_bisect.graph.model import Quantizer, Role
-from quant_bisect.graph.preparing import PER_CHANNEL_OPSET
+from quant_bisect.graph.ops import PER_CHANNEL_OPSET
 from quant_bisect.graph.recipe import Recipe, SetEncoding, SwitchOff
 from quant_bisect.metrics import Array
 from quant_bisect.targets.placement import WEIGHTED, Form
@@ -47,9 +47,11 @@ class FewestEdits(Remedies[Change]):
         """`base` holds the edits that the target requires."""
         self._flow, self._base, graph = observer.flow, base, observer.flow.graph
         groups = [group for group in find_groups(graph) if base.encoding(group.members[0])]
-        seen = observer.observe_groups(groups).values()
+        seen = observer.observe_groups(groups)
         stored = [q for q in graph.quantizers.values() if q.role is not Role.ACTIVATION]
-        changes = [self._for_group(*job) for job in zip(groups, seen, strict=True)]
+        changes = [
+            self._for_group(group, seen[group.name]) for group in groups if group.name in seen
+        ]
         changes += observer.runtime.map(self._for_constant, filter(base.encoding, stored))
         self._changes = sorted(
             filter(None, changes), key=lambda c: c[0].quantizers[0].nodes[-1].index
@@ -93,9 +95,8 @@ class FewestEdits(Remedies[Change]):
         return super().ranked(divided, thrifty=thrifty)
 
     def _for_group(self, group: Group, seen: Channels) -> list[Change]:
-        old = self._encoding(group.members[0])
-        new = None
-        if old.per_tensor and not seen.filled:
+        old, new = self._encoding(group.members[0]).on(*seen.extremes), None
+        if old.per_tensor and not (seen.filled or group.members[0].encoding.dynamic):
             bounds = Member(seen).alone(Form(old.dtype, symmetric=old.symmetric)).bounds
             new = old.covering(*bounds.within(group.clip), symmetric=old.symmetric)
         sound = old.valid and old.per_tensor and all(q.consistent for q in group.members)

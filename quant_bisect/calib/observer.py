@@ -16,11 +16,12 @@ from quant_bisect.graph.encoding import Bounds
 from quant_bisect.graph.flow import Flow
 from quant_bisect.graph.groups import Group, witness
 from quant_bisect.graph.layers import Layer
+from quant_bisect.graph.model import Graph
 from quant_bisect.graph.recipe import UNCHANGED, Recipe
 from quant_bisect.graph.segments import cut, partition
 from quant_bisect.metrics.tokens import FILL_IN_SCORES, MASK_FILL
 from quant_bisect.progress import Progress
-from quant_bisect.runtime.chain import Chain, Live
+from quant_bisect.runtime.chain import Chain, Live, routes
 from quant_bisect.runtime.sessions import Runtime
 
 TOKENS = 256
@@ -83,7 +84,7 @@ class Observer:
             dict.fromkeys(exposed.values()), (), UNCHANGED.switching_off(graph.activations)
         )
         channels = self.observe(watch).channels
-        return {name: channels[tensor] for name, tensor in exposed.items()}
+        return {name: channels[tensor] for name, tensor in exposed.items() if tensor in channels}
 
     def _reduce(self, watch: Watch, live: Live, rng: np.random.Generator, into: Statistics) -> None:
         tokens = math.ceil(TOKENS / len(self.feeds))
@@ -105,7 +106,8 @@ class Observer:
 
 
 class Watcher:
-    """Runs a model block by block, and shows each tensor once, so that none need be kept."""
+    """Runs a model block by block, and shows each tensor once, so that none need be kept. An empty
+    one is not shown."""
 
     def __init__(
         self, runtime: Runtime, flow: Flow, names: Iterable[str], recipe: Recipe = UNCHANGED
@@ -122,7 +124,12 @@ class Watcher:
 
     def watch(self, feed: Feed) -> Iterator[Live]:
         for names, live in zip(self._wanted, self._chain.watch(feed), strict=True):
-            yield {name: live[name] for name in names}
+            yield {name: live[name] for name in names if live[name].size}
+
+
+def reached(runtime: Runtime, graph: Graph, feeds: Iterable[Feed]) -> Flow:
+    """Without the branches that none of these samples takes, of which nothing can be known."""
+    return Flow(graph, {branch for taken in routes(runtime, graph, feeds) for branch in taken})
 
 
 def with_fill(bounds: Bounds, seen: Channels, flow: Flow, name: str) -> Bounds:

@@ -29,8 +29,9 @@ def calibrate(
 
     Every candidate is judged on every case, and the result is the final mean, unchecked.
     """
-    groups = _inputs_of_layers(evaluator)
-    starts = _least_output_error(evaluator, groups, cases, seed, progress)
+    inputs = _inputs_of_layers(evaluator)
+    starts = _least_output_error(evaluator, inputs, cases, seed, progress)
+    groups = [group for group in inputs if group in starts]
 
     def decode(factors: Array) -> Recipe:
         scaled = zip(groups, factors.tolist(), strict=True)

@@ -24,7 +24,7 @@ from quant_bisect.graph.recipe import Recipe
 from quant_bisect.graph.segments import cut
 from quant_bisect.metrics import Array
 from quant_bisect.metrics.sampling import extremeness, finite_extremes, stratified
-from quant_bisect.runtime.chain import Chain, Live, Step
+from quant_bisect.runtime.chain import Chain, Live, Step, has_run
 from quant_bisect.runtime.sessions import Runtime
 
 ROWS = 256
@@ -109,7 +109,8 @@ def read_groups(
         results = list(runtime.map(advance, enumerate(lives)))
         lives = [live for live, _ in results]
         for place, (group, site) in enumerate(stages[index]):
-            readings[group].append(_reading(site, [sampled[place] for _, sampled in results]))
+            if reached := [found for _, sampled in results if (found := sampled[place])]:
+                readings[group].append(_reading(site, reached))
         yield [(g, readings.pop(g)) for g in list(readings) if ends_at[g] == index]
 
 
@@ -149,16 +150,22 @@ def _advance(
     rows: int,
     seed: int,
     numbered: tuple[int, Live],
-) -> tuple[Live, list[tuple[Rows, Bounds]]]:
-    """Each site draws from its own generator, so its rows do not depend on what else is fitted."""
+) -> tuple[Live, list[tuple[Rows, Bounds] | None]]:
+    """Each site draws from its own generator, so its rows do not depend on what else is fitted.
+    One that is empty on this sample gives none."""
     sample, live = numbered[0], step.run(numbered[1])
     values = {**fixed, **live}
     rngs = (
         np.random.default_rng([seed, sample, site.node.index if site.node else 0]) for site in sites
     )
     return step.survivors(live), [
-        _sample(s, values, rows, rng) for s, rng in zip(sites, rngs, strict=True)
+        _sample(s, values, rows, rng) if _is_reached(s, values) else None
+        for s, rng in zip(sites, rngs, strict=True)
     ]
+
+
+def _is_reached(site: _Site, values: Live) -> bool:
+    return bool(values[site.tensor].size) and (site.node is None or has_run(site.node, values))
 
 
 def _sample(site: _Site, values: Live, count: int, rng: np.random.Generator) -> tuple[Rows, Bounds]:

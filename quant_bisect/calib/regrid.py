@@ -15,6 +15,7 @@ def regridded(
 ) -> Iterator[Recipe]:
     """A recipe for each. Every group is observed, so that cached statistics serve any of them."""
     seen = observer.observe_groups(find_groups(observer.flow.graph))
+    groups = [group for group in groups if group.name in seen]
 
     def fit(calibrator: Calibrator, group: Group) -> Encoding:
         grid = partial(_like, base.encoding(group.members[0]) or group.members[0].encoding)

@@ -41,7 +41,7 @@ class Channels:
         tokens: int,
         rng: np.random.Generator,
         *,
-        fill: float = -MASK_FILL,
+        fill: float | np.float32 = -MASK_FILL,
         counted: bool = False,
     ) -> Channels:
         width = 1 if axis is None else value.shape[axis]
@@ -61,7 +61,7 @@ class Channels:
         )
 
     def merged(self, other: Channels, fold: int) -> Channels:
-        if fold == len(self.low):
+        if fold >= len(self.low):
             low, high = np.vstack([self.low, other.low]), np.vstack([self.high, other.high])
         else:
             low, high = self.low.copy(), self.high.copy()
@@ -104,10 +104,9 @@ class Statistics:
     samples: int = 0
 
     def add(self, other: Statistics) -> None:
-        fold = self.samples % FOLDS
         for name, seen in other.channels.items():
             known = self.channels.get(name)
-            self.channels[name] = known.merged(seen, fold) if known else seen
+            self.channels[name] = known.merged(seen, self.samples % FOLDS) if known else seen
         for key, rows in other.rows.items():
             self.rows.setdefault(key, []).extend(rows)
         self.samples += other.samples

@@ -32,7 +32,7 @@ def curing_command(
         return subject.command("trace", "--layers", blocks[0] if blocks else "all")
     if not fault.quantizers or (fault.cause is Cause.DATA_MISMATCH and len(tensors) > 3):
         return subject.command("recalibrate", "--layers", "all")
-    scalable = all(q.role is Role.ACTIVATION and q.encoding.per_tensor for q in fault.quantizers)
+    scalable = all(q.role is Role.ACTIVATION and q.encoding.tunable for q in fault.quantizers)
     if scalable and fault.cause in (Cause.CLIPPING, Cause.DATA_MISMATCH):
         globs = ",".join(glob.escape(name).replace(",", "?") for name in tensors)
         return subject.command("recalibrate", f"--layers={globs}")

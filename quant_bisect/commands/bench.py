@@ -7,14 +7,14 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 
 from quant_bisect.commands.criterion import UNLABELLED, Criterion
 from quant_bisect.commands.curves import Curve, trace_curve
 from quant_bisect.data import Feed
-from quant_bisect.data.split import fingerprint
+from quant_bisect.data.split import Split, fingerprint
 from quant_bisect.files import staged
 from quant_bisect.graph.lowering import write
 from quant_bisect.graph.pair import Pair
@@ -23,6 +23,7 @@ from quant_bisect.metrics.objective import Objective
 from quant_bisect.metrics.task import TaskScore
 from quant_bisect.metrics.tokens import as_tokens
 from quant_bisect.progress import Progress
+from quant_bisect.runtime.chain import routes
 from quant_bisect.runtime.evaluator import Evaluator
 from quant_bisect.runtime.reference import Accuracy, Answers, Case, measure_files
 from quant_bisect.runtime.sessions import Runtime
@@ -49,6 +50,11 @@ class Score:
         worst = accuracy.worst
         figures = worst.cosine, worst.sqnr_db, worst.norm_ratio, worst.top1
         return cls(*figures, accuracy.loss, task=accuracy.task)
+
+
+def by_branch(runtime: Runtime, pair: Pair, parts: Split) -> Split:
+    """The samples in an order in which the first few take every branch that any of them does."""
+    return parts.alternating(partial(routes, runtime, pair.reference.graph))
 
 
 @dataclass(frozen=True)

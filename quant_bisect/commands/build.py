@@ -84,7 +84,7 @@ class BuildCheck:
 
 def check_build(model: StrPath) -> BuildCheck:
     """What TensorRT would refuse, change, or leave out of INT8. Needs no TensorRT and no data."""
-    graph = read(Path(model))
+    graph = read(Path(model), lifted=False)
     found = findings(graph)
     passed = all(finding.effect is Effect.NOT_INT8 for finding in found)
     words = ["qbisect", "build", path_argument(graph.path)]
@@ -120,7 +120,7 @@ def build(
     range that `data` has. To `time` the engine takes a GPU, and two more builds.
     """
     backend = None if backend is None else one_of(Backend, backend, "backend")
-    graph = read(Path(model))
+    graph = read(Path(model), lifted=False)
     found, conversion = violations(graph), None
     if found and float_model is None:
         raise _refusal(graph, found)

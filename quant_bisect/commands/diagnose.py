@@ -13,13 +13,13 @@ from quant_bisect.analysis.diagnosis.investigation import Investigation, Report,
 from quant_bisect.analysis.diagnosis.suspects import Suspect
 from quant_bisect.commands import WORKDIR
 from quant_bisect.commands.advice import CURES, curing_command, nodes_to_exclude
-from quant_bisect.commands.bench import Bench, Score
+from quant_bisect.commands.bench import Bench, Score, by_branch
 from quant_bisect.commands.criterion import Criterion
 from quant_bisect.commands.curves import Curve
 from quant_bisect.commands.setup import Setup, Shared
 from quant_bisect.commands.subject import (
-    WEIGHTS_UNSEEN,
     Subject,
+    blind_spots,
     find_samples,
     open_models,
     own_twin,
@@ -28,7 +28,7 @@ from quant_bisect.commands.synthetic import blaming_noise, synthetic_samples
 from quant_bisect.commands.twin import make_twin
 from quant_bisect.data.sources import Data, Samples
 from quant_bisect.data.split import Split, split
-from quant_bisect.errors import InputError, one_of
+from quant_bisect.errors import one_of
 from quant_bisect.files import StrPath
 from quant_bisect.graph.lowering import write
 from quant_bisect.graph.pair import Pair, pair_up
@@ -130,13 +130,8 @@ def diagnose(
     target = one_of(Target, target, "target")
     criterion = Criterion.of(objective, labels, vocabulary, blank, word_delimiter)
     reference, twin = open_models(model, quantized)
-    if twin and twin.integer_operators:
-        raise InputError(
-            f"{twin.path} holds {twin.integer_operators[0].op}, whose quantizers are fixed. "
-            "`trace` and `gate` take it; to diagnose it, quantize it statically in the QDQ format."
-        )
     source = find_samples(reference, data, samples, setup, criterion)
-    notices = [WEIGHTS_UNSEEN.format(reference.path)] if twin is reference else []
+    notices = blind_spots(reference, twin)
     path = None if output is None else Path(output)
     with setup.runtime() as runtime:
         if twin is None:
@@ -158,7 +153,7 @@ def diagnose(
             if path:
                 write(pair.twin, curing(found.faults), path)
         else:
-            parts = split(source, seed)
+            parts = by_branch(runtime, pair, split(source, seed))
             bench = Bench.set_up(
                 runtime,
                 pair,

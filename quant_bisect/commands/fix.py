@@ -12,7 +12,7 @@ from quant_bisect.analysis.gate.limits import Check, Limits
 from quant_bisect.calib.goal import Goal
 from quant_bisect.calib.overflow import overflowing_nodes
 from quant_bisect.calib.remedies import FEWEST_INTEGER_WEIGHTS, INTEGER_WEIGHTS
-from quant_bisect.commands.bench import Score
+from quant_bisect.commands.bench import Score, by_branch
 from quant_bisect.commands.blueprint import Blueprint, check_outputs, recipe_beside
 from quant_bisect.commands.criterion import Criterion, Metric
 from quant_bisect.commands.effort import deadline_in
@@ -21,7 +21,7 @@ from quant_bisect.commands.plan import Gain, Plan, Spared, Wish
 from quant_bisect.commands.repair import Repair
 from quant_bisect.commands.setup import Setup, Shared
 from quant_bisect.commands.starting import Start
-from quant_bisect.commands.subject import WEIGHTS_UNSEEN, Subject, find_data
+from quant_bisect.commands.subject import Subject, blind_spots, find_data
 from quant_bisect.commands.verification import Latency, verify
 from quant_bisect.data.sources import Data
 from quant_bisect.errors import InputError, listing, one_of
@@ -147,7 +147,7 @@ def fix(
         path = subject.free_name("fixed") if output is None else Path(output)
         check_outputs(subject, path, material.extra_files)
 
-        parts = material.split(seed)
+        parts = by_branch(runtime, pair, material.split(seed))
         repair = Repair.set_up(runtime, pair, criterion, parts, wish, progress)
         held = repair.bench.held_out(parts.report, repair.effort.samples)
         feeds, count = material.report(pair, held, repair.fingerprints)
@@ -165,7 +165,7 @@ def fix(
     if not minimal and saved.integer.weights < least:
         missed.append(f"{saved.integer.weights:.1%} of the weights integer, against {least:.0%}")
     after = Score.of(verified.after.accuracy())
-    notices = [WEIGHTS_UNSEEN.format(start.given.path)] if start.given.quantized else []
+    notices = blind_spots(start.given, start.source)
     return FixResult(
         subject=subject,
         output=path,
@@ -223,8 +223,9 @@ def _notices(plan: Plan, wish: Wish, latency: Latency | None) -> Iterator[str]:
         yield "It is slower than the float model on this CPU, so it saves only space here."
     if plan.skipped:
         yield (
-            "Only Conv, and Gemm and MatMul of an input by a float32 weight, are quantized. These "
-            f"layers are not: {listing((f'{node.name} ({node.op})' for node in plan.skipped), 6)}."
+            "Only Conv, and Gemm and MatMul of an input by a float32 weight, are quantized, where "
+            "the samples reach them. These layers are not: "
+            f"{listing((f'{node.name} ({node.op})' for node in plan.skipped), 6)}."
         )
     if plan.needs_vnni:
         yield NEEDS_VNNI

@@ -19,7 +19,7 @@ from quant_bisect.commands import WORKDIR
 from quant_bisect.commands.criterion import LABELS_UNUSED, Criterion
 from quant_bisect.commands.curves import Curve, trace_curve
 from quant_bisect.commands.setup import Setup, Shared
-from quant_bisect.commands.subject import WEIGHTS_UNSEEN, Subject, find_samples, open_pair
+from quant_bisect.commands.subject import Subject, blind_spots, find_samples, open_pair
 from quant_bisect.data.inputs import LABEL
 from quant_bisect.data.python import Named
 from quant_bisect.data.sources import Data, Samples
@@ -143,7 +143,7 @@ def gate(
             found = found.traced(runtime, pair, scoring, by_block)
 
     saved = found.save(keep)
-    notices = [WEIGHTS_UNSEEN.format(reference.path)] if twin is reference and not engine else []
+    notices = [] if engine else blind_spots(reference, twin)
     notices += _notices(scoring, task, spared=keep != saved, saved=saved is not None)
     return _result(subject, pair, scoring, found, saved, notices)
 

@@ -14,7 +14,7 @@ from quant_bisect.calib.calibrators import Calibrator, Method
 from quant_bisect.calib.esc import Esc
 from quant_bisect.calib.fitting import Moves, fit_design
 from quant_bisect.calib.journal import Journal
-from quant_bisect.calib.observer import Observer
+from quant_bisect.calib.observer import Observer, reached
 from quant_bisect.calib.regrid import regridded
 from quant_bisect.commands import WORKDIR
 from quant_bisect.commands.bench import Bench, Score
@@ -22,7 +22,7 @@ from quant_bisect.commands.criterion import Criterion
 from quant_bisect.commands.material import Given, Material
 from quant_bisect.commands.scheme import Scheme, Tensors
 from quant_bisect.commands.setup import Setup, Shared
-from quant_bisect.commands.subject import Subject
+from quant_bisect.commands.subject import Subject, blind_spots
 from quant_bisect.data.sources import Data
 from quant_bisect.data.split import fingerprint
 from quant_bisect.errors import InputError, one_of
@@ -133,7 +133,9 @@ def quantize(
     with setup.runtime() as runtime, tempfile.TemporaryDirectory() as folder:
         feeds = [float_pair.for_twin(feed) for feed in pool]
         cache = StatisticsCache(Path(workdir), given, feeds)
-        observer = Observer(runtime, float_pair.twin_flow, feeds, seed, progress, True, cache)
+        observer = Observer(
+            runtime, reached(runtime, graph, feeds), feeds, seed, progress, True, cache
+        )
         twin = _calibrated(observer, scheme, moves, Path(folder, path.name))
         pair = pair_up(graph, twin, outputs, any_weights=True)
         searching = chosen.method is Method.ESC
@@ -163,7 +165,7 @@ def quantize(
         "rounding": rounding,
         "noisyquant": noisyquant,
     }
-    notices = criterion.notices(score.task)
+    notices = blind_spots(given, given) + criterion.notices(score.task)
     if named and len(pool) < paper.SAMPLES:
         notices.append(f"The paper fits on {paper.SAMPLES} samples, and there were {len(pool)}.")
     return QuantizeResult(

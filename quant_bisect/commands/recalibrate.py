@@ -17,14 +17,14 @@ from quant_bisect.calib.observer import Observer
 from quant_bisect.calib.regrid import regridded
 from quant_bisect.calib.search import HARMLESS_LOSS
 from quant_bisect.commands import WORKDIR
-from quant_bisect.commands.bench import Bench, Score
+from quant_bisect.commands.bench import Bench, Score, by_branch
 from quant_bisect.commands.criterion import Criterion
 from quant_bisect.commands.curves import Curve
 from quant_bisect.commands.material import Given, Material
 from quant_bisect.commands.setup import Setup, Shared
 from quant_bisect.commands.subject import (
-    WEIGHTS_UNSEEN,
     Subject,
+    blind_spots,
     open_pair,
 )
 from quant_bisect.data.sources import Data
@@ -149,8 +149,8 @@ def recalibrate(
     path = subject.free_name("recal") if output is None else Path(output)
     subject.check_output(path, *material.extra_files)
 
-    parts = material.split(seed)
     with setup.runtime() as runtime:
+        parts = by_branch(runtime, pair, material.split(seed))
         bench = Bench.set_up(
             runtime,
             pair,
@@ -196,7 +196,7 @@ def recalibrate(
     wanting = [f"{task.drop:.1f} points of {task.name} lost"] if task and task.harmed else []
     wanting += shortfalls(accuracies[best].outputs)
     healthy = not wanting
-    notices = [WEIGHTS_UNSEEN.format(reference.path)] if twin is reference else []
+    notices = blind_spots(reference, twin)
     notices += [warning] if warning and wanting else []
     notices += criterion.notices(task)
     result = RecalibrateResult(
@@ -228,11 +228,11 @@ def recalibrate(
 
 
 def _tunable(twin: Graph) -> list[Group]:
-    groups = [group for group in find_groups(twin) if group.members[0].encoding.per_tensor]
+    groups = [group for group in find_groups(twin) if group.members[0].encoding.tunable]
     if not groups:
         raise InputError(
-            f"{twin.path} has no per-tensor Q/DQ pair on an activation, so it has no scale to fit. "
-            "Quantize the model statically, in the QDQ format."
+            f"{twin.path} has no static per-tensor quantizer on an activation, so it has no scale "
+            "to fit. `qbisect fix` makes a static model from it."
         )
     return groups
 
@@ -252,7 +252,7 @@ def _conversion(twin: Graph, target: Target) -> Recipe:
     if nodes := twin.integer_operators:
         raise InputError(
             f"{twin.path} has integer operators that TensorRT cannot take: "
-            f"{listing(node.name for node in nodes)}. Quantize it in the QDQ format only."
+            f"{listing({n.op_type for n in nodes})}. Run: qbisect fix --target tensorrt"
         )
     if twin.opset < 11:
         raise InputError(

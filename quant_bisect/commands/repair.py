@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from quant_bisect.calib.fitting import Fitted, Moves, Step, fit_design
 from quant_bisect.calib.minimal import FewestEdits, in_order
-from quant_bisect.calib.observer import Observer
+from quant_bisect.calib.observer import Observer, reached
 from quant_bisect.calib.planner import Planner
 from quant_bisect.calib.remedies import FloatIslands, Remedies, Scaled, Widening
 from quant_bisect.calib.whole import Whole
@@ -22,6 +22,7 @@ from quant_bisect.commands.effort import Effort
 from quant_bisect.commands.plan import Gain, Plan, Spared, Wish
 from quant_bisect.data import Feed
 from quant_bisect.data.split import Split, fingerprint, size_of
+from quant_bisect.graph.flow import Flow
 from quant_bisect.graph.layers import Layer, layers_of
 from quant_bisect.graph.model import Node
 from quant_bisect.graph.pair import Pair
@@ -88,6 +89,10 @@ class Repair:
     def fingerprints(self) -> list[str]:
         return sorted({*self.bench.fingerprints, *map(fingerprint, self.feeds)})
 
+    @cached_property
+    def _flow(self) -> Flow:
+        return reached(self.bench.runtime, self.bench.pair.twin, self.feeds)
+
     def plan(self, reserve: int) -> Plan:
         """A search leaves time for `reserve` passes."""
         return self._minimal() if self.wish.minimal else self._from_float(reserve)
@@ -112,7 +117,7 @@ class Repair:
         return Plan(recipe, (), spared, integer)
 
     def _from_float(self, reserve: int) -> Plan:
-        flow, target = self.bench.pair.twin_flow, self.wish.target
+        flow, target = self._flow, self.wish.target
         layers, moves = layers_of(flow), Moves()
         if target is Target.NPU:
             moves = Moves(new_operators=False, integer_constants=True)
@@ -178,7 +183,7 @@ class Repair:
 
     def _observer(self) -> Observer:
         bench = self.bench
-        return Observer(bench.runtime, bench.pair.twin_flow, self.feeds, bench.seed, bench.progress)
+        return Observer(bench.runtime, self._flow, self.feeds, bench.seed, bench.progress)
 
     def _planner(self, *, literal: bool) -> Planner:
         bench = self.bench

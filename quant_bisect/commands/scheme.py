@@ -11,7 +11,7 @@ from onnx import TensorProto
 from quant_bisect.errors import one_of
 from quant_bisect.graph.flow import Flow
 from quant_bisect.graph.layers import Layer
-from quant_bisect.graph.preparing import OTHER_WIDTHS_OPSET, PER_CHANNEL_OPSET
+from quant_bisect.graph.ops import OTHER_WIDTHS_OPSET, PER_CHANNEL_OPSET
 from quant_bisect.targets import npu, placement
 from quant_bisect.targets.placement import WEIGHTED, Form, Placement
 

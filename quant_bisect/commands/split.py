@@ -12,8 +12,8 @@ from quant_bisect.analysis.probing import measure_probes
 from quant_bisect.commands import WORKDIR
 from quant_bisect.commands.setup import Setup, Shared
 from quant_bisect.commands.subject import (
-    WEIGHTS_UNSEEN,
     Subject,
+    blind_spots,
     find_samples,
     open_models,
     own_twin,
@@ -94,7 +94,7 @@ def split(
     setup = Setup(**shared)
     _check_rule(at, threshold)
     rules = Limits.parse(limits or {})
-    reference, twin = open_models(model, quantized)
+    reference, twin = open_models(model, quantized, branches=False)
     source = find_samples(reference, data, samples, setup)
     if source is None:
         blank = Subject(reference.path, (twin or reference).path, None, flags=setup.flags)
@@ -102,7 +102,7 @@ def split(
         raise InputError(f"A cut is chosen on real samples. Run: {command}")
     folder = reference.path.with_suffix(".split") if output is None else Path(output)
     _check_folder(folder, Subject.of(reference, twin or reference, source, outputs, setup))
-    notices = [WEIGHTS_UNSEEN.format(reference.path)] if twin is reference else []
+    notices = blind_spots(reference, twin)
     with setup.runtime() as runtime:
         if twin is None:
             path = own_twin(reference.path, Path(workdir))
@@ -229,5 +229,4 @@ def _next(subject: Subject, pair: Pair, whole: Outcome) -> str:
     """Curing what holds the cut back is what puts more on the NPU."""
     if not whole.failures:
         return subject.command("gate", "--save-baseline", "baseline.json")
-    switchable = pair.twin.quantizers and not pair.twin.integer_operators
-    return subject.command("diagnose" if switchable else "trace")
+    return subject.command("diagnose" if pair.twin.quantizers else "trace")

@@ -14,11 +14,12 @@ from quant_bisect.errors import InputError, listing
 from quant_bisect.files import StrPath
 from quant_bisect.graph.lowering import write
 from quant_bisect.graph.model import Graph
+from quant_bisect.graph.ops import OTHER_WIDTHS_OPSET, PER_CHANNEL_OPSET
 from quant_bisect.graph.pair import Pair, pair_up
-from quant_bisect.graph.preparing import OTHER_WIDTHS_OPSET, PER_CHANNEL_OPSET
 from quant_bisect.graph.reading import read
 from quant_bisect.graph.recipe import UNCHANGED
 from quant_bisect.graph.shapes import parse_shapes, spelled
+from quant_bisect.graph.single import has_half_weights, to_single
 from quant_bisect.targets import Target
 
 
@@ -28,7 +29,7 @@ class Start:
     """The first argument."""
     twin: Graph | None
     unquantized: Graph
-    """The same as `given`, unless that is quantized."""
+    """The same as `given`, unless that is quantized or FP16."""
     minimal: bool
 
     @classmethod
@@ -36,19 +37,16 @@ class Start:
     def open(cls, model: StrPath, quantized: StrPath | None, *, minimal: bool) -> Iterator[Start]:
         given, twin = (open_pair if minimal else open_models)(model, quantized)
         edited = twin if twin and minimal else given
-        if nodes := edited.integer_operators:
-            remedy = "Leave out --minimal" if edited is not given else "Give the float model first"
-            raise InputError(
-                f"{edited.path} holds {nodes[0].op}, whose quantizers are fixed. {remedy}."
-            )
         if minimal and not edited.quantizers:
             raise InputError(f"{edited.path} has no quantizer to edit. Leave out --minimal.")
-        if minimal or not given.quantized:
+        if minimal or not (given.quantized or has_half_weights(given)):
             yield cls(given, twin, given, minimal)
             return
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, given.path.name)
             write(given, UNCHANGED.switching_off(given.quantizers.values()), path)
+            if has_half_weights(graph := read(path)):
+                to_single(graph, path := Path(folder, "single", path.name))
             yield cls(given, twin, read(path), minimal)
 
     @property

@@ -11,17 +11,13 @@ from quant_bisect.commands import WORKDIR
 from quant_bisect.commands.criterion import UNLABELLED, Criterion
 from quant_bisect.commands.setup import Setup
 from quant_bisect.data.sources import Data, Samples, data_beside, open_samples
-from quant_bisect.errors import InputError
+from quant_bisect.errors import InputError, listing
 from quant_bisect.files import StrPath, check_output
 from quant_bisect.graph.model import Graph
 from quant_bisect.graph.reading import read
 from quant_bisect.graph.storage import weights_file
 from quant_bisect.targets.tensorrt_rules import violations
 
-WEIGHTS_UNSEEN = (
-    "{} is itself quantized. The reference is this graph with its activation quantizers off, "
-    "so weight error cannot be seen. Give the float model first to see it."
-)
 _WITHOUT_OBJECTIVE = ("trace", "split")
 
 
@@ -97,20 +93,40 @@ class Subject:
         return shlex.join(["qbisect", "build", path_argument(quantized.path), *data])
 
 
+def blind_spots(reference: Graph, twin: Graph | None) -> list[str]:
+    """Notices of what a comparison of these two cannot show."""
+    notices = []
+    if twin is reference and reference.quantized:
+        notices.append(
+            f"{reference.path} is itself quantized. The reference is this graph with its "
+            "activation quantizers off, so weight error cannot be seen. Give the float model first "
+            "to see it."
+        )
+    if sealed := (twin or reference).sealed:
+        names = listing((f"{node.name} ({node.op})" for node in sealed), 6)
+        notices.append(
+            f"The layers and quantizers inside {names} were left out. Only the results of "
+            "these operators are seen, and nothing inside them is edited."
+        )
+    return notices
+
+
 def path_argument(path: StrPath) -> str:
     """The path, written so that it cannot be taken for an option."""
     return f"./{path}" if str(path).startswith("-") else str(path)
 
 
-def open_models(model: StrPath, quantized: StrPath | None) -> tuple[Graph, Graph | None]:
+def open_models(
+    model: StrPath, quantized: StrPath | None, *, branches: bool = True
+) -> tuple[Graph, Graph | None]:
     """The reference and its twin, which is the same graph if only a quantized file was given."""
-    reference = read(Path(model))
+    reference = read(Path(model), branches=branches)
     if quantized is None and reference.quantized:
         return reference, reference
     path = twin_beside(reference.path) if quantized is None else Path(quantized)
     if quantized is None and not path.exists():
         return reference, None
-    twin = read(path)
+    twin = read(path, branches=branches)
     if reference.quantized and not twin.quantized:
         swapped = shlex.join(map(path_argument, [twin.path, reference.path]))
         raise InputError(

@@ -13,8 +13,8 @@ from quant_bisect.commands import WORKDIR
 from quant_bisect.commands.curves import ProbeResult
 from quant_bisect.commands.setup import Setup, Shared
 from quant_bisect.commands.subject import (
-    WEIGHTS_UNSEEN,
     Subject,
+    blind_spots,
     find_samples,
     open_models,
     own_twin,
@@ -25,6 +25,7 @@ from quant_bisect.data.dumps import Dumps, open_dumps
 from quant_bisect.data.sources import Data, Samples
 from quant_bisect.errors import InputError, listing, one_of
 from quant_bisect.files import StrPath
+from quant_bisect.graph.blocks import Block
 from quant_bisect.graph.pair import Pair, Probe, pair_up
 from quant_bisect.graph.selectors import select
 from quant_bisect.metrics.similarity import Similarity
@@ -93,7 +94,7 @@ def trace(
     source = find_samples(reference, data, samples, setup) or synthetic_samples(
         reference, samples, seed
     )
-    notices = [WEIGHTS_UNSEEN.format(reference.path)] if twin is reference else []
+    notices = blind_spots(reference, twin)
     if source.synthetic:
         notices.append(
             "No data was given, so the input is seeded noise. Real samples can break a model "
@@ -196,8 +197,22 @@ def _missing(pair: Pair, measured: Mapping[Probe, Similarity]) -> list[str]:
             "they are empty, not floating-point, or differ in shape. Give the float model, then a "
             "file that was quantized from it, and data on which they have outputs."
         )
-    labels = listing(block.label for block in missing)
-    return [f"Not compared, as the twin has no such float tensor: {labels}."] if missing else []
+    probed = {probe.block for probe in pair.probes}
+    idle = [block for block in missing if block in probed and _is_in_branch(pair, block)]
+    causes = {
+        "no sample takes their branch": idle,
+        "the twin has no such float tensor": [block for block in missing if block not in idle],
+    }
+    return [
+        f"Not compared, as {cause}: {listing(block.label for block in blocks)}."
+        for cause, blocks in causes.items()
+        if blocks
+    ]
+
+
+def _is_in_branch(pair: Pair, block: Block) -> bool:
+    node = pair.reference.graph.producer.get(block.tensor)
+    return bool(node and node.branch)
 
 
 def _in_context(probes: Sequence[Probe], chosen: set[Probe]) -> list[Probe]:
@@ -223,7 +238,7 @@ def _next(
         return subject.command("trace", "--data", "samples.npz")
     if verdict is Verdict.HEALTHY:
         return subject.towards_engine(pair.twin)
-    if pair.twin.integer_operators or not pair.twin.quantizers:
+    if not pair.twin.quantizers:
         return subject.command("trace", "--layers", layer or pair.probes[0].block.layer)
     targeted = [] if target is Target.ORT else ["--target", target.value]
     return subject.command("diagnose", *targeted)

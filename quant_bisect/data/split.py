@@ -1,15 +1,18 @@
 """Divide samples into those that fit, those that choose and those that only report."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import count
 
 import numpy as np
 
 from quant_bisect.data import LABELS, Feed
 
-POOL_SAMPLES = 192
-POOL_BYTES = 256 * 2**20
+POOL_LIMITS = {192: 256 * 2**20, 48: 2**30, 8: math.inf}
+"""A pool of at most that many samples may hold that many bytes."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,18 @@ class Split:
     def pool(self) -> Sequence[Feed]:
         """All but those that report, for a job that has nothing to choose."""
         return self.fit if self.choose is self.fit else [*self.fit, *self.choose]
+
+    def alternating(self, kinds: Callable[[Sequence[Feed]], Sequence[Hashable]]) -> "Split":
+        """With each kind of sample taking its turn, so that a few from the front show them all."""
+
+        def mixed(feeds: Sequence[Feed]) -> list[Feed]:
+            turns: defaultdict[Hashable, Iterator[int]] = defaultdict(count)
+            ranks = [next(turns[kind]) for kind in kinds(feeds)]
+            return [feeds[place] for place in np.argsort(ranks, kind="stable")]
+
+        fit = mixed(self.fit)
+        choose = fit if self.choose is self.fit else mixed(self.choose)
+        return Split(fit, choose, mixed(self.report), self.in_sample)
 
 
 def split(samples: Iterable[Feed], seed: int, *, report: bool = True) -> Split:
@@ -58,7 +73,7 @@ def _draw(samples: Iterable[Feed], seed: int) -> list[Feed]:
         if rank not in pool:
             pool[rank] = feed
             size += size_of(feed)
-        while len(pool) > POOL_SAMPLES or (size > POOL_BYTES and len(pool) > 8):
+        while not any(len(pool) <= n and size <= most for n, most in POOL_LIMITS.items()):
             size -= size_of(pool.pop(max(pool)))
     return [pool[rank] for rank in sorted(pool)]
 

@@ -1,15 +1,15 @@
 """Divide a graph into labelled blocks, each ending at a probe."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from quant_bisect.graph import ops
 from quant_bisect.graph.flow import Flow
-from quant_bisect.graph.model import Node
+from quant_bisect.graph.model import Branch, Node, exclusive
 from quant_bisect.graph.residuals import Residual, find_residuals
 
-FINAL = "FINAL"
+FINAL, ELSE = "FINAL", ":else"
 SHORT_STRETCH = 2
 """A stem or head of at most this many layers gets no probe, and joins the next block."""
 
@@ -33,17 +33,37 @@ def find_blocks(flow: Flow, outputs: Sequence[str]) -> list[Block]:
     In a graph with no residual sum the cut points are the layers, and are numbered `L`.
     """
     residuals = list(find_residuals(flow))
-    blocks = [
-        block
-        for number, layer in enumerate(_layers(residuals))
-        for block in _label(f"L{number}", layer)
-    ]
-    prefix = "C" if residuals else "L"
-    for number, (tensor, kind) in enumerate(_cut_points(flow, residuals)):
+    layers = _layers(residuals)
+    numbers = _numbers(flow, [layer[0].tensor for layer in layers])
+    blocks = [b for n, x in zip(numbers, layers, strict=True) for b in _label(f"L{n}", x)]
+    prefix, points = "C" if residuals else "L", dict(_cut_points(flow, residuals))
+    for number, (tensor, kind) in zip(_numbers(flow, points), points.items(), strict=True):
         blocks.append(Block(f"{prefix}{number}_{kind}", f"{prefix}{number}", tensor))
-    blocks.sort(key=lambda block: flow.graph.producer[block.tensor].index)
+    blocks = _told_apart(sorted(blocks, key=lambda block: flow.graph.producer[block.tensor].index))
     single = len(outputs) == 1
     return blocks + [Block(FINAL if single else f"{FINAL}:{name}", FINAL, name) for name in outputs]
+
+
+def _numbers(flow: Flow, tensors: Iterable[str]) -> list[int]:
+    """Each branch of an If counts on from what came before the If."""
+    counts: dict[Branch | None, int] = {}
+    numbers = []
+    for branch in (flow.graph.producer[name].branch for name in tensors):
+        numbers.append(max((n for b, n in counts.items() if not exclusive(b, branch)), default=0))
+        counts[branch] = numbers[-1] + 1
+    return numbers
+
+
+def _told_apart(blocks: Sequence[Block]) -> list[Block]:
+    """A label that an earlier branch has too becomes `L2_mlp:else`, and then `L2_mlp:else2`."""
+    seen: Counter[str] = Counter()
+    found = []
+    for block in blocks:
+        count = seen[block.label]
+        seen[block.label] += 1
+        suffix = f"{ELSE}{count if count > 1 else ''}"
+        found.append(replace(block, label=block.label + suffix) if count else block)
+    return found
 
 
 def _layers(residuals: Sequence[Residual]) -> list[list[Residual]]:

@@ -51,6 +51,8 @@ class Encoding:
     zero_point: Array
     axis: int = 1
     block_size: int = 0
+    dynamic: bool = False
+    """Whether the grid is made on each run, from the extremes. Then the scale means nothing."""
 
     @classmethod
     def unit(cls, dtype: int) -> Encoding:
@@ -60,7 +62,7 @@ class Encoding:
     @cached_property
     def _key(self) -> tuple[object, ...]:
         layout = () if self.per_tensor else (self.axis, self.block_size)
-        return self.dtype, self.scale.tobytes(), self.zero_point.tobytes(), layout
+        return self.dtype, self.scale.tobytes(), self.zero_point.tobytes(), layout, self.dynamic
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Encoding) and self._key == other._key
@@ -85,9 +87,14 @@ class Encoding:
         return self.scale.size == 1
 
     @property
+    def tunable(self) -> bool:
+        """Whether it has one scale, which the file holds."""
+        return self.per_tensor and not self.dynamic
+
+    @property
     def step(self) -> float:
         """The distance between codes, in the coarsest channel."""
-        return float(self.scale.max())
+        return float(np.abs(self.scale).max())
 
     @property
     def middle(self) -> int:
@@ -99,17 +106,23 @@ class Encoding:
 
     @property
     def valid(self) -> bool:
-        return bool((np.isfinite(self.scale) & (self.scale > 0)).all())
+        """A block's scale may be negative, to give its largest weight the one extra code."""
+        sizes = np.abs(self.scale) if self.block_size else self.scale
+        return bool((np.isfinite(sizes) & (sizes > 0)).all())
 
     @property
     def bounds(self) -> Bounds:
         """The lowest and highest value that any channel can hold."""
         with np.errstate(invalid="ignore"):
             low, high = ((code - self.zero_point) * self.scale for code in self.limits)
+        if self.block_size:
+            low, high = np.minimum(low, high), np.maximum(low, high)
         return Bounds(float(low.min()), float(high.max()))
 
     def enforces(self, clip: Bounds) -> bool:
         """Whether saturation alone keeps values inside `clip`, to half a step."""
+        if self.dynamic:
+            return clip == Bounds()
         if not self.valid:
             return clip.low < 0 or bool((self.zero_point == self.limits[0]).all())
         slack = 0.501 * self.step
@@ -142,6 +155,11 @@ class Encoding:
         zero = np.full(scale.shape, self.middle) if symmetric else least + np.rint(below / scale)
         scaled = self.with_scale(scale)
         return replace(scaled, zero_point=np.asarray(zero, np.int64).reshape(scaled.scale.shape))
+
+    def on(self, low: float, high: float) -> Encoding:
+        """The grid that values with these extremes are rounded to."""
+        static = replace(self, dynamic=False)
+        return static.covering(low, high, symmetric=False) if self.dynamic else self
 
     def spread(self, shape: tuple[int, ...]) -> tuple[Array, Array]:
         """Scale and zero point, shaped to broadcast against a tensor."""
@@ -182,3 +200,6 @@ class Encoding:
         if self.dtype in _INTEGERS:
             return np.rint(steps, out=steps)
         return steps.astype(helper.tensor_dtype_to_np_dtype(self.dtype)).astype(steps.dtype)
+
+
+DYNAMIC = Encoding(TensorProto.UINT8, np.array(1, np.float32), np.array(128), dynamic=True)

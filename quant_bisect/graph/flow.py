@@ -7,9 +7,10 @@ from functools import cached_property
 import numpy as np
 
 from quant_bisect.graph import ops
-from quant_bisect.graph.model import Graph, Node
+from quant_bisect.graph.model import Branch, Graph, Node
 from quant_bisect.metrics.objective import Layout
 
+_CARRIES = ops.RESHAPES | ops.COPIES | {"Expand", "Tile"}
 _REACH = 8
 """The most operators to look through when following one strand."""
 
@@ -17,7 +18,8 @@ _REACH = 8
 class Flow:
     """The operators that work on the inputs' values. Tensors are named as before any quantizer."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, taken: Collection[Branch] | None = None) -> None:
+        """If the branches that are `taken` are given, the others are left out."""
         self.graph = graph
         self.depth = {spec.name: 0 for spec in graph.inputs}
         """For each tensor of the signal, the most layers on a path to it."""
@@ -29,7 +31,8 @@ class Flow:
         for node in graph.operators:
             sources = dict.fromkeys(map(graph.source, node.reads))
             operands = tuple(name for name in sources if name in self.depth)
-            if not operands or node.op in ops.SHAPE_READERS:
+            idle = node.branch and taken is not None and node.branch not in taken
+            if idle or not operands or node.op in ops.SHAPE_READERS:
                 continue
             self.operands[node] = operands
             if weight := self._weight(node):
@@ -96,8 +99,35 @@ class Flow:
 
     def layout(self, name: str, *, final: bool = False) -> Layout:
         """Only a `final` tensor can be logits."""
-        name = self.graph.source(name)
+        name = self.graph.source(self.graph.alternatives(self.graph.source(name))[0])
         return Layout(self._channel_axes.get(name, -1), final and self._holds_logits(name))
+
+    def is_cache(self, name: str) -> bool:
+        """Whether an output only hands attention's keys or values on, for the next step."""
+        sources = [self.origin(self.graph.source(n), _CARRIES) for n in self._chosen(name)]
+        made = [source for source in sources if source in self.depth]
+        return bool(made) and all(source in self._attended for source in made)
+
+    def _chosen(self, name: str) -> list[str]:
+        return self.graph.alternatives(self.origin(self.graph.source(name), ops.COPIES))
+
+    @cached_property
+    def _attended(self) -> set[str]:
+        """The queries, keys and values, as each is before it is rearranged or scaled."""
+        found: set[str] = set()
+        for node, operands in self.operands.items():
+            products = node.op in ops.PRODUCTS and len(operands) == 2
+            weighs = not self._values.isdisjoint(operands)
+            if products and (weighs or node.output in self.scores):
+                names = (name for name in operands if not weighs or name in self._values)
+                found.update(self.origin(name, _CARRIES | {"Mul", "Div"}) for name in names)
+            elif node.op in ops.FUSED_ATTENTION:
+                found.update(node.outputs[1:3])
+        return found
+
+    @cached_property
+    def _values(self) -> set[str]:
+        return set(self.attention.values())
 
     @cached_property
     def _channel_axes(self) -> dict[str, int]:
@@ -126,7 +156,7 @@ class Flow:
         """A classifier's head: a Softmax, a linear layer, or a convolution that is pooled away."""
         through = ops.RESHAPES | ops.COPIES | ops.GLOBAL_POOLS | {"Add", "Mul", "Div", "Slice"}
         *passed, last = map(self.producer, self.strand(name, through))
-        if last is None:
+        if last is None or last in self.attention:
             return False
         pooled = any(node and node.op in ops.GLOBAL_POOLS | {"Flatten"} for node in passed)
         linear = last in self.weights and last.op in ops.PRODUCTS

@@ -11,6 +11,7 @@ from quant_bisect.graph import ops, provenance, storage
 from quant_bisect.graph.lowering import fragment
 from quant_bisect.graph.model import Graph, Node
 from quant_bisect.graph.pair import Counterpart, Pair, Probe
+from quant_bisect.graph.protos import refill
 from quant_bisect.graph.recipe import UNCHANGED
 from quant_bisect.graph.shapes import tensor_shapes
 from quant_bisect.metrics import Array
@@ -146,7 +147,7 @@ def _adapt(
 
 
 def _save(model: ModelProto, source: Graph, outputs: Iterable[ValueInfoProto], path: Path) -> None:
-    storage.refill(model.graph, output=outputs)
+    refill(model.graph, output=outputs)
     model.graph.name = path.stem
     provenance.record(model, provenance.fitted_on(source.proto))
     storage.save(model, source.storage, path)

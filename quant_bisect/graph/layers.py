@@ -143,7 +143,7 @@ def layers_of(flow: Flow) -> list[Layer]:
         return layers
     raise InputError(
         f"{flow.graph.path} has nothing to quantize: no Conv, nor an unscaled Gemm or MatMul of an "
-        "input by a float32 weight, outside If, Loop and Scan. Export it in float32, without those."
+        "input by a float32 weight, outside Loop and Scan. Export it in float32, without those."
     )
 
 

@@ -1,43 +1,29 @@
 """Turn a graph and a recipe into ONNX, for the evaluator's segments and for saved files alike."""
 
-from collections.abc import Hashable, Iterable, Sequence
-from copy import deepcopy
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from quant_bisect.graph import ops, provenance, storage
+from quant_bisect.graph.closing import closed, imports, pruned, restored
 from quant_bisect.graph.draft import Draft
 from quant_bisect.graph.encoding import Bounds, Encoding
 from quant_bisect.graph.groups import bias_factors
-from quant_bisect.graph.model import Graph, Node, Quantizer, Role
-from quant_bisect.graph.reading import reads
+from quant_bisect.graph.model import Branch, Graph, Node, Placed, Quantizer, Role
+from quant_bisect.graph.protos import copied
 from quant_bisect.graph.recipe import AddQuantizer, NodeEdit, Recipe, Rescale, SetCodes
 from quant_bisect.metrics import Array
 
 
 def write(graph: Graph, recipe: Recipe, path: Path, *, fitted_on: Iterable[str] = ()) -> None:
     """Save the edited model. All that the recipe does not touch is kept, metadata included."""
-    lowered = _Lowering(graph, recipe, graph.nodes, graph.outputs)
-    model = deepcopy(graph.proto)
-    body = model.graph
-    unused = set(graph.readers) - lowered.used
-    initializers = [
-        t for t in (graph.initializers | lowered.tensors).values() if t.name not in unused
-    ]
-    inputs = [v for v in body.input if v.name not in unused or v.name not in graph.initializers]
-    if model.ir_version < 4:
-        added = [t for t in lowered.tensors.values() if t.name not in graph.initializers]
-        inputs += [helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in added]
-    described = [
-        v for v in body.value_info if v.name not in unused and v.name not in lowered.retyped
-    ]
-    storage.refill(
-        body, node=lowered.nodes, initializer=initializers, input=inputs, value_info=described
-    )
+    lowered = _Lowering(graph, recipe, graph.nodes)
+    model = closed(graph, lowered.placed, lowered.tensors, lowered.retyped)
     provenance.record(model, fitted_on)
     storage.save(model, graph.storage, path)
 
@@ -48,23 +34,30 @@ def fragment(
     nodes: Sequence[Node],
     inputs: Sequence[ValueInfoProto],
     outputs: Iterable[str],
+    *,
+    literal: bool = False,
 ) -> ModelProto:
-    """Some of the nodes as a model of their own, whose weights are still in the graph's files."""
-    results = [ValueInfoProto(name=name) for name in outputs]
-    lowered = _Lowering(graph, recipe, nodes, (value.name for value in results))
-    stored = lowered.used - {value.name for value in inputs}
+    """Some of the nodes as a model of their own, whose weights are still in the graph's files.
+
+    If `literal`, integer operators are spelled out too, so that no CPU can change their results.
+    """
+    wanted, lowered = list(outputs), _Lowering(graph, recipe, nodes)
+    placed = lowered.placed if literal else restored(graph, lowered.placed, wanted)
+    placed, used = pruned(graph, placed, wanted)
+    protos = list(_runnable(graph, (item.proto for item in placed), lowered.tensors))
+    stored = used - {value.name for value in inputs}
     tensors = [lowered.tensors.get(name, graph.initializers.get(name)) for name in sorted(stored)]
     body = helper.make_graph(
-        lowered.nodes,
+        protos,
         "fragment",
         inputs,
-        results,
+        [ValueInfoProto(name=name) for name in wanted],
         [tensor for tensor in tensors if tensor is not None],
         sparse_initializer=graph.proto.graph.sparse_initializer,
     )
     return ModelProto(
         ir_version=max(graph.proto.ir_version, 4),
-        opset_import=graph.proto.opset_import,
+        opset_import=imports(graph, protos),
         functions=graph.proto.functions,
         graph=body,
     )
@@ -82,37 +75,27 @@ def folded(values: Array, edits: Iterable[NodeEdit]) -> Array:
 class _Lowering(Draft):
     """The nodes with the recipe applied, and the initializers that it adds or replaces."""
 
-    def __init__(
-        self, graph: Graph, recipe: Recipe, nodes: Sequence[Node], outputs: Iterable[str]
-    ) -> None:
+    def __init__(self, graph: Graph, recipe: Recipe, nodes: Sequence[Node]) -> None:
         super().__init__(graph)
         self.recipe = recipe
+        self.placed: list[Placed] = []
         self.retyped: set[str] = set()
         self._parameters: dict[Quantizer, list[str]] = {}
-        self._shared: dict[Hashable, str] = {}
+        shared: defaultdict[Branch | None, dict[Hashable, str]] = defaultdict(dict)
         for node in nodes:
+            self.nodes, self._shared = [], shared[node.branch]
             if quantizer := graph.quantizer_of.get(node):
                 self._quantizer_node(node, quantizer)
             else:
                 self._operator(node)
-        self.used = set(outputs)
-        self.nodes = [proto for proto in reversed(self.nodes) if self._is_needed(proto)][::-1]
-
-    def _is_needed(self, proto: NodeProto) -> bool:
-        """A constant's nodes go when the recipe leaves it without readers."""
-        graph = self.graph
-        orphans = (n in graph.readers and n not in graph.variables for n in proto.output)
-        if all(orphans) and self.used.isdisjoint(proto.output):
-            return False
-        self.used.update(reads(proto))
-        return True
+            self.placed += (Placed(proto, node.branch) for proto in self.nodes)
 
     def _operator(self, node: Node) -> None:
         edits = self.recipe.by_node.get(node.output, [])
         if not edits and not any(self._added(name) for name in (*node.inputs, *node.outputs)):
             self.nodes.append(node.proto)
             return
-        proto = _copy(node.proto)
+        proto = copied(node.proto)
         count = max([len(node.inputs), *(edit.place + 1 for edit in edits if edit.place)])
         proto.input[:] = [
             self._edited(node.input(place), [edit for edit in edits if edit.place == place])
@@ -201,7 +184,7 @@ class _Lowering(Draft):
         elif node.op == ops.QUANTIZE and quantizer.name in self.graph.absorbed:
             self._clamp(quantizer, node.inputs[0], node.output)
         else:
-            self.nodes.append(helper.make_node("Identity", node.inputs[:1], node.outputs))
+            self.nodes.append(helper.make_node("Identity", node.inputs[:1], node.outputs[:1]))
 
     def _encode(self, node: Node, quantizer: Quantizer, encoding: Encoding) -> None:
         old, operand = quantizer.encoding, node.inputs[0]
@@ -219,7 +202,7 @@ class _Lowering(Draft):
             ):
                 names += [self._replace(quantizer, 2, "zero_point", encoding.typed_zero_point)]
             self._parameters[quantizer] = names
-        proto = _copy(node.proto)
+        proto = copied(node.proto)
         proto.input[:] = [operand, *self._parameters[quantizer]]
         if encoding.dtype != old.dtype:
             self.retyped.add(node.output)
@@ -260,10 +243,18 @@ class _Lowering(Draft):
         return self.store(f"{quantizer.name}_{suffix}", values)
 
 
-def _copy(proto: NodeProto) -> NodeProto:
-    copy = NodeProto()
-    copy.CopyFrom(proto)
-    return copy
+def _runnable(
+    graph: Graph, protos: Iterable[NodeProto], tensors: dict[str, TensorProto]
+) -> Iterator[NodeProto]:
+    """An old opset has no DQ for blocks, so there such a weight is stored as it comes out."""
+    for proto in protos:
+        quantizer = graph.behind.get(name := proto.output[0])
+        if quantizer and quantizer.encoding.block_size and graph.opset < ops.OTHER_WIDTHS_OPSET:
+            values = graph.constant(name)
+            assert values is not None
+            tensors[name] = numpy_helper.from_array(values, name)
+        else:
+            yield proto
 
 
 def _set_attribute(proto: NodeProto, name: str, value: int | None) -> None:

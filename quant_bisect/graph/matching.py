@@ -77,7 +77,7 @@ def _match_layers(reference: Flow, twin: Flow) -> list[tuple[Node, Node, float |
     matched: list[tuple[Node, Node, float | None]] = []
     taken: set[Node] = set()
     places: list[Callable[[Node], Hashable]] = [
-        lambda node: (sketches[node][0], flows[node].depth[node.output]),
+        lambda node: (sketches[node][0], flows[node].depth[node.output], _side(node)),
         lambda node: (sketches[node][0], node.output),
     ]
     for place in places:
@@ -95,6 +95,10 @@ def _match_layers(reference: Flow, twin: Flow) -> list[tuple[Node, Node, float |
     return matched
 
 
+def _side(node: Node) -> tuple[bool, ...]:
+    return tuple(branch.when for branch in node.branch.path) if node.branch else ()
+
+
 def _sketch(flow: Flow, layer: Node) -> tuple[int, Array | None]:
     """A weight's size, and the signs of a corner of it with the output channels first.
 
@@ -108,12 +112,12 @@ def _sketch(flow: Flow, layer: Node) -> tuple[int, Array | None]:
         return 0, None
     if ops.is_integer(layer.op) or (stored is None and values.dtype.kind in "iu"):
         return values.size, None
-    zero = stored.encoding.spread(values.shape)[1] if stored else np.float32(0)
-    parts = [values, np.broadcast_to(zero, values.shape)]
+    scale, zero = stored.encoding.spread(values.shape) if stored else np.array([1.0, 0.0])
+    parts = [values, *(np.broadcast_to(x, values.shape) for x in (zero, scale))]
     if layer.op in ops.PRODUCTS and not layer.attribute("transB"):
         parts = [part.T for part in parts]
-    codes, zeros = (part[:16].reshape(len(part[:16]), -1)[:, :128] for part in parts)
-    return values.size, np.sign(codes.astype(np.float32) - zeros)
+    codes, zeros, scales = (part[:16].reshape(len(part[:16]), -1)[:, :128] for part in parts)
+    return values.size, np.sign(codes.astype(np.float32) - zeros) * np.where(scales < 0, -1, 1)
 
 
 def _likeness(ours: Array | None, theirs: Array | None) -> float | None:
@@ -162,12 +166,12 @@ def _descriptions(
         sources = sorted(sources) if node.op in _ORDERLESS else sources
         for place, name in enumerate(node.outputs):
             region[name] = after
-            derived = hash((node.op, place, *sources, _selection(flow, node)))
+            derived = hash((node.op, place, _side(node), *sources, _selection(flow, node)))
             recipe.setdefault(name, sources[0] if node.op in _TRANSPARENT else derived)
             if name and node not in flow.weights:
                 exact[name] = derived
                 if "" not in after:
-                    regional[name] = (after, node.op, place, len(operands))
+                    regional[name] = (after, _side(node), node.op, place, len(operands))
                 named[name] = (name, node.op, len(operands))
     return [exact, regional, named]
 

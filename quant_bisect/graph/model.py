@@ -9,25 +9,76 @@ from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
-from onnx import ModelProto, NodeProto, TensorProto, TypeProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper
 
 from quant_bisect.data.inputs import Input
 from quant_bisect.errors import InputError
 from quant_bisect.graph import ops
 from quant_bisect.graph.encoding import Bounds, Encoding
-from quant_bisect.graph.storage import Storage, subgraphs
+from quant_bisect.graph.protos import defined, inner_graphs, inner_nodes, reads, refill
+from quant_bisect.graph.storage import Storage
 from quant_bisect.metrics import Array
 
 FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
+_CONSTANT_STEPS = ("Identity", "Transpose", "Cast", "Reshape", "ConstantOfShape")
+
+
+@dataclass(frozen=True, eq=False)
+class Branch:
+    """One side of an If. Its nodes are among the graph's, and run only on samples that take it."""
+
+    condition: str
+    when: bool
+    parent: Branch | None
+    body: GraphProto = field(repr=False)
+    file_names: Mapping[str, str] = field(repr=False)
+    """For its tensors that were renamed, since another branch has the same name."""
+
+    @property
+    def results(self) -> list[str]:
+        return [value.name for value in self.body.output]
+
+    @property
+    def path(self) -> tuple[Branch, ...]:
+        """It, after the branches that it lies in."""
+        return (*(self.parent.path if self.parent else ()), self)
+
+
+def exclusive(first: Branch | None, second: Branch | None) -> bool:
+    """Whether no sample takes both."""
+    sides = {(b.condition, b.when) for b in first.path} if first else set()
+    return bool(second and any((b.condition, not b.when) in sides for b in second.path))
+
+
+class Placed(NamedTuple):
+    proto: NodeProto
+    branch: Branch | None
+
+
+@dataclass(frozen=True, eq=False)
+class Lifting:
+    """Nodes as the file stores them, and the plain ones that stand in for them in the graph."""
+
+    stored: tuple[NodeProto, ...]
+    plain: tuple[NodeProto, ...]
+    branch: Branch | None
+
+    @cached_property
+    def inner(self) -> set[str]:
+        """The tensors that only the plain nodes have."""
+        plain, stored = (
+            {n for x in nodes for n in x.output} for nodes in (self.plain, self.stored)
+        )
+        return plain - stored
 
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """A node of the file. `reads` adds to its inputs what its subgraphs use from outside."""
+    """`reads` adds to its inputs what its subgraphs use from outside."""
 
     index: int
     proto: NodeProto = field(repr=False)
@@ -35,6 +86,7 @@ class Node:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     reads: tuple[str, ...] = field(repr=False)
+    branch: Branch | None = field(default=None, repr=False)
 
     @property
     def output(self) -> str:
@@ -97,7 +149,13 @@ class Graph:
     proto: ModelProto = field(repr=False)
     storage: Storage
     nodes: tuple[Node, ...] = field(repr=False)
-    """Every node of the file, in topological order."""
+    """In topological order, with functions, branches and integer operators spelled out."""
+    branches: Mapping[str, Branch] = field(default_factory=dict, repr=False)
+    """By the name of the subgraph that hands their results on. Outer ones come first."""
+    liftings: tuple[Lifting, ...] = field(default=(), repr=False)
+    """In the order in which they are undone."""
+    added: Mapping[str, TensorProto] = field(default_factory=dict, repr=False)
+    """The initializers that are not the main graph's."""
     quantizers: Mapping[str, Quantizer] = field(default_factory=dict, repr=False)
     absorbed: Mapping[str, Bounds] = field(default_factory=dict, repr=False)
     """The Relu or Clip that a quantizer's saturation stands in for."""
@@ -114,7 +172,7 @@ class Graph:
 
     @cached_property
     def initializers(self) -> dict[str, TensorProto]:
-        return {tensor.name: tensor for tensor in self.proto.graph.initializer}
+        return {tensor.name: tensor for tensor in self.proto.graph.initializer} | dict(self.added)
 
     @cached_property
     def inputs(self) -> tuple[Input, ...]:
@@ -131,14 +189,41 @@ class Graph:
 
     @cached_property
     def inner_names(self) -> frozenset[str]:
-        """Of the tensors inside If, Loop and Scan."""
-        names: set[str] = set()
-        graphs = [g for node in self.nodes for g in subgraphs(node.proto)]
-        for graph in graphs:
-            names.update([value.name for value in graph.input], [t.name for t in graph.initializer])
-            names.update(name for node in graph.node for name in node.output)
-            graphs += [inner for node in graph.node for inner in subgraphs(node)]
-        return frozenset(names)
+        """Of the tensors inside subgraphs, and inside nodes that others stand in for."""
+        stored = [proto for lifting in self.liftings for proto in lifting.stored]
+        graphs = inner_graphs([*self.proto.graph.node, *(node.proto for node in self.nodes)])
+        names = [name for graph in graphs for name in defined(graph)]
+        return frozenset([*names, *(name for proto in stored for name in proto.output)])
+
+    def sides(self, proto: NodeProto) -> list[Branch]:
+        """The branches of an If that was opened."""
+        names = (attribute.g.name for attribute in proto.attribute if proto.op_type == "If")
+        return [self.branches[name] for name in names if name in self.branches]
+
+    def alternatives(self, name: str) -> list[str]:
+        """The tensor or, if an If chooses it, its sources in the branches."""
+        node = self.producer.get(name)
+        if not (node and (sides := self.sides(node.proto))):
+            return [name]
+        place = node.outputs.index(name)
+        return [found for side in sides for found in self.alternatives(side.results[place])]
+
+    @cached_property
+    def liftings_at(self) -> Mapping[str, list[int]]:
+        """By a tensor that they make, the places of the liftings."""
+        found = defaultdict(list)
+        for number, lifting in enumerate(self.liftings):
+            found[lifting.plain[-1].output[0]].append(number)
+        return dict(found)
+
+    @cached_property
+    def constants_read(self) -> frozenset[str]:
+        """By the nodes or by those that they stand in for. They go when their last reader does."""
+        stored = (n for lifting in self.liftings for proto in lifting.stored for n in reads(proto))
+        known = (
+            n for n in (*self.readers, *stored) if n in self.producer or n in self.initializers
+        )
+        return frozenset(known) - self.variables
 
     @cached_property
     def readers(self) -> Mapping[str, list[Node]]:
@@ -166,13 +251,25 @@ class Graph:
 
     @cached_property
     def quantized(self) -> bool:
-        quantizing = (ops.QUANTIZE, ops.DEQUANTIZE)
-        return bool(self.integer_operators) or any(node.op in quantizing for node in self.nodes)
+        protos = (x for node in self.nodes for x in (node.proto, *inner_nodes(node.proto)))
+        return any(ops.is_quantizing(proto.op_type) for proto in protos)
 
     @cached_property
-    def integer_operators(self) -> tuple[Node, ...]:
-        """Those of the QOperator and dynamic forms, whose quantizers are inside them."""
-        return tuple(node for node in self.nodes if ops.is_integer(node.op))
+    def integer_operators(self) -> tuple[NodeProto, ...]:
+        """The file's operators of the QOperator, dynamic and weight-only forms."""
+        stored = (proto for lifting in self.liftings for proto in lifting.stored)
+        protos = (*stored, *(node.proto for node in self.nodes))
+        return tuple(proto for proto in protos if ops.is_integer(proto.op_type))
+
+    @cached_property
+    def sealed(self) -> tuple[Node, ...]:
+        """The operators with layers or quantizers inside that can be neither probed nor edited."""
+        return tuple(
+            node
+            for node in self.operators
+            if (ops.is_integer(node.op) and node.op != ops.DYNAMIC_QUANTIZE)
+            or any(ops.is_notable(inner.op_type) for inner in inner_nodes(node.proto))
+        )
 
     @cached_property
     def variables(self) -> frozenset[str]:
@@ -197,6 +294,9 @@ class Graph:
         """Types inferred afresh from the inputs, since stored shapes may be stale."""
         model = deepcopy(self.proto)
         del model.graph.value_info[:]
+        if self.liftings or self.branches:
+            refill(model.graph, node=(node.proto for node in self.nodes))
+            model.graph.initializer.extend(self.added.values())
         for output in model.graph.output:
             if output.type.HasField("tensor_type"):
                 output.type.tensor_type.ClearField("shape")
@@ -224,34 +324,52 @@ class Graph:
             name = self.behind[name].tensor
         return name
 
+    def unturned(self, name: str) -> str:
+        """The tensor as it is before a Transpose, if one makes it."""
+        node = self.producer.get(name)
+        return node.inputs[0] if node and node.op == "Transpose" else name
+
     def constant(self, name: str) -> Array | None:
         """The value of a stored tensor, also through a quantizer, a change of shape or a Cast."""
+        passed = []
+        while name not in self.initializers:
+            node = self.producer.get(name)
+            if node is None or name in self.variables:
+                return None
+            if node.op == "Constant":
+                break
+            quantizer = self.behind.get(name)
+            if not quantizer and node.op not in _CONSTANT_STEPS:
+                return None
+            passed.append(node)
+            name = (quantizer.nodes[0] if quantizer else node).inputs[0]
+        value: Array | None = self._stored(name)
+        for node in reversed(passed):
+            value = None if value is None else self._after(node, value)
+        return value
+
+    def _stored(self, name: str) -> Array:
         if name in self.initializers:
             return self.storage.array(self.initializers[name])
-        node = self.producer.get(name)
-        if node is None:
-            return None
-        if node.op == "Constant":
-            value = helper.get_attribute_value(node.proto.attribute[0])
-            if isinstance(value, TensorProto):
-                return self.storage.array(value)
-            return np.array(value, np.float32 if "float" in node.proto.attribute[0].name else None)
-        if name in self.variables:
-            return None
-        if quantizer := self.behind.get(name):
-            encoding, value = quantizer.encoding, self.constant(quantizer.nodes[0].inputs[0])
-            convert = encoding.dequantize if quantizer.stored else encoding.fake_quantize
-            return None if value is None else convert(value)
-        if node.op not in ("Identity", "Transpose", "Cast", "Reshape"):
-            return None
-        value = self.constant(node.inputs[0])
-        if value is not None and node.op == "Cast":
+        attribute = self.producer[name].proto.attribute[0]
+        if isinstance(value := helper.get_attribute_value(attribute), TensorProto):
+            return self.storage.array(value)
+        return np.array(value, np.float32 if "float" in attribute.name else None)
+
+    def _after(self, node: Node, value: Array) -> Array | None:
+        if quantizer := self.behind.get(node.output):
+            encoding = quantizer.encoding
+            return (encoding.dequantize if quantizer.stored else encoding.fake_quantize)(value)
+        if node.op == "Cast":
             return value.astype(helper.tensor_dtype_to_np_dtype(node.attribute("to")), copy=False)
-        if value is not None and node.op == "Transpose":
+        if node.op == "Transpose":
             return value.transpose(node.attribute("perm"))
-        if value is not None and node.op == "Reshape":
+        if node.op == "Reshape":
             shape = self.constant(node.input(1))
             return None if shape is None or not shape.all() else value.reshape(shape)
+        if node.op == "ConstantOfShape":
+            fill = node.attribute("value")
+            return np.broadcast_to(self.storage.array(fill)[0] if fill else np.float32(0), value)
         return value
 
     def unrounded(self, quantizer: Quantizer) -> Array:

@@ -6,6 +6,9 @@ def _ops(names: str) -> frozenset[str]:
 
 
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
+DYNAMIC_QUANTIZE = "DynamicQuantizeLinear"
+PER_CHANNEL_OPSET, OTHER_WIDTHS_OPSET = 13, 21
+"""From which Q and DQ take a scale for each channel; and blocks, 4 bits and 16 bits."""
 
 CONVOLUTIONS = _ops("Conv ConvTranspose FusedConv ConvInteger QLinearConv NhwcFusedConv")
 PRODUCTS = _ops(
@@ -17,7 +20,8 @@ LAYERS = CONVOLUTIONS | PRODUCTS | _ops("LSTM GRU RNN Gather Attention")
 """Operators that are a layer when one operand is a weight."""
 INTEGER = _ops(
     """ConvInteger MatMulInteger MatMulIntegerToFloat DynamicQuantizeLinear DynamicQuantizeMatMul
-    DynamicQuantizeLSTM QAttention QGemm MatMulNBits"""
+    DynamicQuantizeLSTM QAttention QGemm MatMulNBits MatMulBnb4 GatherBlockQuantized
+    QEmbedLayerNormalization"""
 )
 
 SUMS = _ops("Add Sum")
@@ -45,6 +49,15 @@ CHANNELS_FIRST = CONVOLUTIONS | _ops(
 )
 SHAPE_READERS = _ops("Shape Size")
 RANDOM = _ops("RandomNormal RandomUniform RandomNormalLike RandomUniformLike Bernoulli Multinomial")
+
+
+def is_quantizing(op: str) -> bool:
+    return op in (QUANTIZE, DEQUANTIZE) or is_integer(op)
+
+
+def is_notable(op: str) -> bool:
+    """Whether a subgraph that holds it can be where a quantized model goes wrong."""
+    return (op in LAYERS and op != "Gather") or is_quantizing(op)
 
 
 def is_integer(op: str) -> bool:

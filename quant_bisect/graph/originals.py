@@ -74,7 +74,7 @@ def _constants(reference: Flow, twin: Graph, matching: Matching) -> Iterator[tup
             pairs.append((reference.graph.producer[ours], twin.producer[theirs]))
     for our_node, their_node in pairs:
         ours_fixed = [n for n in our_node.inputs if n not in reference.graph.variables]
-        theirs_fixed = [n for n in their_node.inputs if n not in twin.variables]
+        theirs_fixed = [twin.unturned(n) for n in their_node.inputs if n not in twin.variables]
         for name, rounded in zip(reversed(ours_fixed), reversed(theirs_fixed), strict=False):
             if our_node.op == their_node.op and rounded in twin.behind:
                 yield name, twin.behind[rounded]
@@ -105,7 +105,7 @@ def _rounds_to(encoding: Encoding, values: Array, codes: Array) -> bool:
         stored, expected = codes.astype(np.float32), encoding.quantize(values).astype(np.float32)
     near = np.abs(expected - stored) <= 1 + 1e-5 * np.abs(stored)
     return bool(
-        near.all() or (near | ~(np.isfinite(scale) & (scale > 0)) | (np.abs(expected) > 2e9)).all()
+        near.all() or (near | ~(np.isfinite(scale) & (scale != 0)) | (np.abs(expected) > 2e9)).all()
     )
 
 

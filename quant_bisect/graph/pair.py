@@ -137,11 +137,10 @@ class Pair:
         return Probe(label, block, tensor, twin, node.op if node else "Input", layout)
 
     def for_twin(self, feed: Feed) -> Feed:
+        types = {spec.name: spec.dtype for spec in self.twin.inputs}
         return {
-            spec.name: feed[ours].astype(spec.dtype, copy=False)
+            theirs: feed[ours].astype(types[theirs], copy=False)
             for ours, theirs in self.inputs.items()
-            for spec in self.twin.inputs
-            if spec.name == theirs
         }
 
 
@@ -161,11 +160,11 @@ def pair_up(
             other.shape is None or spec.accepts(other.shape)
         ):
             raise _unrelated(reference, twin, f"one takes {spec} and the other {other}")
-    scored = {name: results[name] for name in _scored(reference, outputs)}
+    flow = Flow(reference)
+    scored = {name: results[name] for name in _scored(flow, outputs)}
     tensors = (name for name in results if reference.types[name].HasField("tensor_type"))
     discrete = {n: results[n] for n in tensors if not (outputs or reference.is_float(n))}
 
-    flow = Flow(reference)
     if twin is reference:
         same = {name: name for name in flow.depth}
         matching = Matching(same, {node: node for node in flow.weights}, {})
@@ -215,14 +214,17 @@ def _line_up(
     return dict(zip(ours, theirs, strict=True))
 
 
-def _scored(graph: Graph, chosen: Iterable[str]) -> list[str]:
+def _scored(flow: Flow, chosen: Iterable[str]) -> list[str]:
+    """Those that are chosen, or else all the float ones but a decoder's cache."""
+    graph = flow.graph
     floats = [name for name in graph.outputs if graph.is_float(name) and name in graph.variables]
     if unknown := [name for name in chosen if name not in floats]:
         raise InputError(
             f"{graph.path} has no floating-point output {listing(unknown)}. "
             f"Choose --outputs from: {listing(floats)}."
         )
-    return [name for name in floats if name in chosen] or floats
+    results = (name for name in floats if name in chosen or not (chosen or flow.is_cache(name)))
+    return list(results) or floats
 
 
 def _unrelated(reference: Graph, twin: Graph, cause: str) -> InputError:

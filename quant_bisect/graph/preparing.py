@@ -8,13 +8,12 @@ from onnx import NodeProto, ValueInfoProto, helper, inliner, version_converter
 
 from quant_bisect.data.inputs import Shape
 from quant_bisect.errors import InputError
+from quant_bisect.graph.closing import closed
 from quant_bisect.graph.draft import Draft
-from quant_bisect.graph.model import Graph, Node
-from quant_bisect.graph.reading import interpret, reads
+from quant_bisect.graph.model import Graph, Node, Placed
+from quant_bisect.graph.protos import refill
+from quant_bisect.graph.reading import interpret
 from quant_bisect.graph.shapes import tensor_shapes
-from quant_bisect.graph.storage import refill
-
-PER_CHANNEL_OPSET, OTHER_WIDTHS_OPSET = 13, 21
 
 
 def with_opset(graph: Graph, least: int) -> Graph:
@@ -50,19 +49,9 @@ def with_norms_folded(graph: Graph) -> Graph:
     folded = {norm: conv for norm in graph.nodes if (conv := _with_norm(draft, norm))}
     if not folded:
         return graph
-    model = deepcopy(graph.proto)
     gone = {name for norm in folded for name in norm.inputs if name in graph.variables}
-    nodes = [folded.get(node, node.proto) for node in graph.nodes if node.output not in gone]
-    used = {name for node in nodes for name in reads(node)} | set(graph.outputs)
-    unused = set(graph.initializers) - used
-    body = model.graph
-    refill(
-        body,
-        node=nodes,
-        initializer=[t for t in (graph.initializers | draft.tensors).values() if t.name in used],
-        input=[value for value in body.input if value.name not in unused],
-        value_info=[value for value in body.value_info if value.name not in unused | gone],
-    )
+    nodes = (node for node in graph.nodes if node.output not in gone)
+    model = closed(graph, [Placed(folded.get(n, n.proto), n.branch) for n in nodes], draft.tensors)
     return with_norms_folded(interpret(model, graph.storage))
 
 
@@ -74,6 +63,7 @@ def _with_norm(draft: Draft, norm: Node) -> NodeProto | None:
     if (
         not conv
         or conv.output not in graph.variables
+        or conv.branch is not norm.branch
         or len(graph.readers[conv.output]) > 1
         or conv.output in graph.outputs
     ):

@@ -2,47 +2,59 @@
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
+from onnx import ModelProto, TensorProto, helper
 
 from quant_bisect.errors import InputError, listing
 from quant_bisect.graph import ops, storage
-from quant_bisect.graph.encoding import CODE_LIMITS, Bounds, Encoding
-from quant_bisect.graph.model import Graph, Node, Quantizer, Role
+from quant_bisect.graph.encoding import CODE_LIMITS, DYNAMIC, Bounds, Encoding
+from quant_bisect.graph.lifting import lift
+from quant_bisect.graph.model import Graph, Node, Placed, Quantizer, Role
+from quant_bisect.graph.opening import open_up
+from quant_bisect.graph.protos import reads
 
 
-def read(path: Path) -> Graph:
-    return interpret(*storage.load(path))
+def read(path: Path, *, branches: bool = True, lifted: bool = True) -> Graph:
+    """Without `branches` every If stays shut, and unless `lifted` so do integer operators."""
+    return interpret(*storage.load(path), branches=branches, lifted=lifted)
 
 
-def interpret(proto: ModelProto, files: storage.Storage) -> Graph:
-    bare = Graph(proto, files, tuple(_sorted_nodes(proto.graph, files.path)))
+def interpret(
+    proto: ModelProto, files: storage.Storage, *, branches: bool = True, lifted: bool = True
+) -> Graph:
+    opened = open_up(proto, branches=branches)
+    bare = Graph(proto, files, (), opened.branches, tuple(opened.liftings), opened.tensors)
+    bare = replace(bare, nodes=tuple(_sorted_nodes(bare, opened.placed)))
+    bare = _lifted(bare) if lifted else bare
     quantizers = {quantizer.name: quantizer for quantizer in _quantizers(bare)}
     graph = replace(bare, quantizers=quantizers)
     absorbed = {q.name: clip for q in graph.activations if (clip := _presumed_clip(q.encoding))}
     return replace(graph, absorbed=absorbed)
 
 
-def reads(node: NodeProto) -> tuple[str, ...]:
-    """A node's inputs, and the outer tensors that its subgraphs use."""
-    names = list(node.input)
-    for graph in storage.subgraphs(node):
-        local = {value.name for value in graph.input} | {t.name for t in graph.initializer}
-        local.update(name for inner in graph.node for name in inner.output)
-        used = [name for inner in graph.node for name in reads(inner)]
-        names += [name for name in [*used, *(v.name for v in graph.output)] if name not in local]
-    return tuple(name for name in dict.fromkeys(names) if name)
+def _lifted(graph: Graph) -> Graph:
+    liftings, tensors = lift(graph)
+    if not liftings:
+        return graph
+    plain = {
+        id(proto): lifting.plain if proto is lifting.stored[-1] else ()
+        for lifting in liftings
+        for proto in lifting.stored
+    }
+    placed = [Placed(p, n.branch) for n in graph.nodes for p in plain.get(id(n.proto), [n.proto])]
+    graph = replace(graph, liftings=(*liftings, *graph.liftings), added={**graph.added, **tensors})
+    return replace(graph, nodes=tuple(_sorted_nodes(graph, placed)))
 
 
-def _sorted_nodes(graph: GraphProto, path: Path) -> Iterator[Node]:
+def _sorted_nodes(graph: Graph, placed: Sequence[Placed]) -> Iterator[Node]:
     """Topological order, which is the file's own if that is valid."""
-    protos = list(graph.node)
-    given = {value.name for value in graph.input} | {t.name for t in graph.initializer}
-    given.update(tensor.values.name for tensor in graph.sparse_initializer)
+    protos, body = [item.proto for item in placed], graph.proto.graph
+    given = {value.name for value in body.input} | set(graph.initializers)
+    given.update(tensor.values.name for tensor in body.sparse_initializer)
     needs = [reads(proto) for proto in protos]
     missing = [set(names) - given for names in needs]
     waiting = defaultdict(list)
@@ -53,13 +65,19 @@ def _sorted_nodes(graph: GraphProto, path: Path) -> Iterator[Node]:
     for index in range(len(protos)):
         if not ready:
             raise InputError(
-                f"{path} is not a valid graph: nothing computes {listing(waiting, 3)}. "
+                f"{graph.path} is not a valid graph: nothing computes {listing(waiting, 3)}. "
                 "Export it again."
             )
         place = heapq.heappop(ready)
-        proto = protos[place]
+        proto, branch = placed[place]
         yield Node(
-            index, proto, proto.op_type, tuple(proto.input), tuple(proto.output), needs[place]
+            index,
+            proto,
+            proto.op_type,
+            tuple(proto.input),
+            tuple(proto.output),
+            needs[place],
+            branch,
         )
         for name in proto.output:
             for reader in waiting.pop(name, ()):
@@ -69,7 +87,7 @@ def _sorted_nodes(graph: GraphProto, path: Path) -> Iterator[Node]:
 
 
 def _quantizers(graph: Graph) -> Iterator[Quantizer]:
-    """Q and DQ nodes that do not form one, such as those of a dynamic scale, stay operators."""
+    """Q and DQ nodes that do not form one, such as those of a computed scale, stay operators."""
     rounded: dict[str, str] = {}
     seen: Counter[str] = Counter()
     for head in graph.nodes:
@@ -91,14 +109,19 @@ def _quantizers(graph: Graph) -> Iterator[Quantizer]:
 def _members(graph: Graph, head: Node) -> tuple[Node, ...]:
     if head.op == ops.DEQUANTIZE and graph.constant(head.input(0)) is not None:
         return (head,)
-    if head.op == ops.QUANTIZE and head.output not in graph.outputs:
-        readers = graph.readers.get(head.output, [])
-        if readers and all(reader.op == ops.DEQUANTIZE for reader in readers):
+    if head.op in (ops.QUANTIZE, ops.DYNAMIC_QUANTIZE) and not {*head.outputs} & {*graph.outputs}:
+        readers = {reader: None for name in head.outputs for reader in graph.readers.get(name, ())}
+        count = len(head.outputs)
+        if readers and all(
+            r.op == ops.DEQUANTIZE and r.inputs[:count] == head.outputs for r in readers
+        ):
             return (head, *readers)
     return ()
 
 
 def _encoding(graph: Graph, node: Node, head: Node) -> Encoding | None:
+    if head.op == ops.DYNAMIC_QUANTIZE:
+        return DYNAMIC
     scale, zero = graph.constant(node.input(1)), graph.constant(node.input(2))
     if scale is None or (node.input(2) and (zero is None or zero.size != scale.size)):
         return None

@@ -1,11 +1,15 @@
 """Cut a graph into consecutive segments that can each run as a model."""
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+
+from onnx import helper
 
 from quant_bisect.graph import ops
-from quant_bisect.graph.model import Graph, Node
+from quant_bisect.graph.model import Branch, Graph, Node
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,26 @@ class Segment:
     """Live tensors that no later segment needs."""
     editable: tuple[str, ...]
     """The names whose edits change this segment."""
+    tests: Mapping[str, Segment] = field(default_factory=dict)
+    """In the first segment: for the condition of each If, what computes it from the inputs."""
+
+    def along(self, graph: Graph, taken: Collection[Branch]) -> Segment:
+        """What runs on a sample that takes these branches."""
+
+        def runs(name: str) -> bool:
+            node = graph.producer.get(name)
+            return not (node and node.branch) or node.branch in taken
+
+        nodes = [x for n in self.nodes if runs(n.output) for x in _chosen(graph, n, taken)]
+        outputs = {name: held for name, held in self.outputs.items() if runs(held)}
+        read = {name for node in nodes for name in node.reads}
+        return replace(
+            self,
+            nodes=tuple(nodes),
+            inputs=tuple(name for name in self.inputs if name in read),
+            outputs=outputs,
+            shared=tuple(filter(runs, self.shared)),
+        )
 
 
 def partition(graph: Graph, ends: Iterable[Iterable[str]]) -> list[list[Node]]:
@@ -47,6 +71,13 @@ def cut(graph: Graph, ends: Sequence[str], wanted: Sequence[Collection[str]]) ->
     the other side, which changes nothing. Both sides thus keep their DQ-operator-Q groups whole,
     and onnxruntime gives them the integer kernels that it gives the whole file.
     """
+    first, *rest = _cut(graph, ends, wanted)
+    conditions = dict.fromkeys(branch.condition for branch in graph.branches.values())
+    tests = {name: _cut(graph, [name], [[name]])[0] for name in conditions}
+    return [replace(first, tests=tests), *rest]
+
+
+def _cut(graph: Graph, ends: Sequence[str], wanted: Sequence[Collection[str]]) -> list[Segment]:
     parts = partition(graph, ([end, *names] for end, names in zip(ends, wanted, strict=True)))
     computed = {spec.name for spec in graph.inputs}
     computed.update(name for node in graph.operators for name in node.outputs)
@@ -72,7 +103,11 @@ def cut(graph: Graph, ends: Sequence[str], wanted: Sequence[Collection[str]]) ->
                 outputs[name] = _carrier(graph, name, later)
         nodes = _with_support(graph, nodes, outputs.values(), computed)
         quantizers = (graph.quantizer_of[n].name for n in nodes if n in graph.quantizer_of)
-        plain = (n for n in [*read, *sorted(own & {*graph.outputs})] if n not in graph.quantizers)
+        plain = (
+            n
+            for n in [*read, *sorted(own.intersection(graph.outputs))]
+            if n not in graph.quantizers
+        )
         segments.append(
             Segment(
                 nodes=tuple(nodes),
@@ -105,9 +140,25 @@ def _carrier(graph: Graph, name: str, readers: set[Node | None]) -> str:
     """The tensor's rounded value if that is all its later readers use, else the tensor itself."""
     reader, *others = readers
     quantizer = graph.quantizer_of.get(reader) if reader and not others else None
-    if quantizer and quantizer.consistent and quantizer.encoding.valid:
-        return quantizer.outputs[0]
-    return name
+    if not quantizer or quantizer.encoding.dynamic:
+        return name
+    beside = all(node.branch is graph.producer[name].branch for node in quantizer.nodes)
+    return (
+        quantizer.outputs[0]
+        if beside and quantizer.consistent and quantizer.encoding.valid
+        else name
+    )
+
+
+def _chosen(graph: Graph, node: Node, taken: Collection[Branch]) -> Iterator[Node]:
+    """An If as copies of the results of the branch that is taken, and any other node as it is."""
+    side = next((branch for branch in graph.sides(node.proto) if branch in taken), None)
+    if side is None:
+        yield node
+        return
+    for result, name in zip(side.results, node.outputs, strict=True):
+        proto = helper.make_node("Identity", [result], [name])
+        yield Node(node.index, proto, proto.op_type, (result,), (name,), (result,), node.branch)
 
 
 def _shared(graph: Graph, nodes: Sequence[Node], outputs: Iterable[str]) -> Iterator[str]:

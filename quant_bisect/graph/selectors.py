@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from quant_bisect.errors import InputError, listing
-from quant_bisect.graph.blocks import Block
+from quant_bisect.graph.blocks import ELSE, Block
 from quant_bisect.graph.groups import Group
 from quant_bisect.graph.pair import Pair
 
@@ -53,7 +53,8 @@ def select(pair: Pair, selector: str) -> Selection:
 def _blocks(known: Sequence[Block], item: str) -> Sequence[Block]:
     def places(name: str) -> list[int]:
         name = name.strip().lower()
-        return [i for i, b in enumerate(known) if name in (b.label.lower(), b.layer.lower())]
+        names = ((b.label, b.label.partition(ELSE)[0], b.layer) for b in known)
+        return [place for place, own in enumerate(names) if name in map(str.lower, own)]
 
     if item.lower() == ALL:
         return known

@@ -3,21 +3,23 @@
 import math
 import mmap
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from google.protobuf.message import DecodeError, Message
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from google.protobuf.message import DecodeError
+from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from quant_bisect.errors import InputError
-from quant_bisect.files import atomic
+from quant_bisect.files import atomic, staged
 from quant_bisect.graph import wire
+from quant_bisect.graph.protos import inner_graphs
 from quant_bisect.metrics import Array
 
 SINGLE_FILE_BYTES = 2**31 - 2**26
 """Protobuf holds 2 GiB. Above this, weights are saved in a second file."""
+_ALIGNMENT = 64
 
 
 @dataclass(frozen=True)
@@ -68,34 +70,26 @@ def load(path: Path) -> tuple[ModelProto, Storage]:
 
 def save(model: ModelProto, storage: Storage, path: Path) -> None:
     """Write the model, which is modified on the way, with its weights."""
-    tensors = list(_external_tensors(model))
-    size = model.ByteSize() + sum(int(_place(tensor)["length"]) for tensor in tensors)
-    with atomic(path) as stream:
-        if size <= SINGLE_FILE_BYTES:
-            for tensor in tensors:
-                _embed(tensor, storage.raw(tensor).tobytes())
-        else:
-            with atomic(weights_file(path)) as weights:
-                for tensor in tensors:
-                    offset, length = weights.tell(), weights.write(storage.raw(tensor).data)
-                    _point(tensor, weights_file(path).name, offset, length)
+    large = [(t, size) for t in tensors(model) if (size := _size(t)) > wire.INLINE_BYTES]
+    if sum(size for _, size in large) <= SINGLE_FILE_BYTES:
+        for tensor in _external_tensors(model):
+            _embed(tensor, storage.raw(tensor).tobytes())
+        with atomic(path) as stream:
+            stream.write(model.SerializeToString())
+        return
+    with staged(path) as draft, atomic(draft) as stream, atomic(weights_file(draft)) as weights:
+        for tensor, _ in large:
+            outside = tensor.data_location == TensorProto.EXTERNAL
+            if outside or tensor.HasField("raw_data"):
+                offset = weights.seek(-weights.tell() % _ALIGNMENT, os.SEEK_CUR)
+                length = weights.write(storage.raw(tensor).data if outside else tensor.raw_data)
+                tensor.ClearField("raw_data")
+                _point(tensor, weights_file(path).name, offset, length)
         stream.write(model.SerializeToString())
 
 
 def weights_file(path: Path) -> Path:
     return path.with_name(f"{path.name}.data")
-
-
-def refill(body: GraphProto, **fields: Iterable[Message]) -> None:
-    """Replace what these repeated fields hold."""
-    for field, content in fields.items():
-        body.ClearField(field)
-        getattr(body, field).extend(content)
-
-
-def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
-    for attribute in node.attribute:
-        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
 
 
 def _parse(path: Path) -> tuple[ModelProto, list[tuple[TensorProto, wire.Span]]]:
@@ -137,16 +131,25 @@ def _locate(tensor: TensorProto, model: Path) -> tuple[TensorProto, Path, int, i
 
 
 def _external_tensors(model: ModelProto) -> Iterator[TensorProto]:
-    def within(nodes: Iterable[NodeProto]) -> Iterator[TensorProto]:
-        for node in nodes:
-            yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
-            for graph in subgraphs(node):
-                yield from graph.initializer
-                yield from within(graph.node)
+    return (tensor for tensor in tensors(model) if tensor.data_location == TensorProto.EXTERNAL)
 
+
+def tensors(model: ModelProto) -> Iterator[TensorProto]:
     nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
-    tensors = [*model.graph.initializer, *within(nodes)]
-    return (tensor for tensor in tensors if tensor.data_location == TensorProto.EXTERNAL)
+    graphs = [model.graph, *inner_graphs(nodes)]
+    for graph in graphs:
+        yield from graph.initializer
+        yield from (part for s in graph.sparse_initializer for part in (s.values, s.indices))
+    for node in (*nodes, *(node for graph in graphs[1:] for node in graph.node)):
+        for attribute in node.attribute:
+            yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
+            if attribute.HasField("sparse_tensor"):
+                yield from (attribute.sparse_tensor.values, attribute.sparse_tensor.indices)
+
+
+def _size(tensor: TensorProto) -> int:
+    outside = tensor.data_location == TensorProto.EXTERNAL
+    return int(_place(tensor)["length"]) if outside else tensor.ByteSize()
 
 
 def _place(tensor: TensorProto) -> dict[str, str]:

@@ -236,7 +236,7 @@ def _mean(values: Array) -> float:
 
 
 def _power(outputs: Sequence[Array]) -> float:
-    kept = (x[x > np.float32(-MASK_FILL)] for x in outputs)
+    kept = (x[x > -MASK_FILL] for x in outputs)
     return _mean(np.array([_mean(np.square(x, dtype=np.float64)) for x in kept])) or 1.0
 
 

@@ -6,8 +6,9 @@ import numpy as np
 
 from quant_bisect.metrics import Array
 
-MASK_FILL = 1e30
-"""Values beyond this size stand for minus infinity. They are not signal."""
+MASK_FILL = np.float32(1e30)
+"""Values beyond this size stand for minus infinity. They are not signal. Typed, since FP16 would
+make infinity of a plain number."""
 FILL_IN_SCORES = -500
 """An attention score below this has been masked."""
 

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from onnx import ValueInfoProto, helper
 
 from quant_bisect.graph.lowering import fragment
-from quant_bisect.graph.model import Graph
-from quant_bisect.graph.recipe import Recipe
-from quant_bisect.graph.segments import Segment
+from quant_bisect.graph.model import Branch, Graph, Node
+from quant_bisect.graph.recipe import UNCHANGED, Recipe
+from quant_bisect.graph.segments import Segment, cut
 from quant_bisect.runtime.sessions import Runtime, Session
 
 Live = Mapping[str, Any]
 """The tensors that cross a boundary."""
+Taken = frozenset[Branch]
+
+_TAKEN = "\0"
+"""Under this name, which no tensor has, the branches that a sample takes cross with them."""
+_ABSENT = np.zeros(0, np.float32)
 
 
 @dataclass(eq=False)
@@ -30,26 +36,50 @@ class Step:
     literal: bool
     deployed: bool = False
     """Whether it runs on the runtime's provider."""
-    _session: Session | None = None
+    _sessions: dict[Taken, tuple[Segment, Session]] = field(default_factory=dict)
     _building: threading.Lock = field(default_factory=threading.Lock)
 
+    def __post_init__(self) -> None:
+        self._tests = {name: self.of(x, self.recipe) for name, x in self.segment.tests.items()}
+
+    def of(self, segment: Segment, recipe: Recipe) -> Step:
+        return Step(self.runtime, self.graph, segment, recipe, self.literal, self.deployed)
+
     def run(self, live: Live) -> Live:
-        """The live tensors, and those that this segment makes."""
-        if not self.segment.outputs:
-            return live
-        feed = {name: live[name] for name in self.segment.inputs}
+        """The live tensors, and those that this segment makes. Those of a branch that the sample
+        does not take are empty."""
+        live = self.routed(live)
+        taken = live.get(_TAKEN, frozenset())
         with self._building:
-            self._session = self._session or self._build(feed)
-        return {**live, **dict(zip(self.segment.outputs, self._session(feed), strict=False))}
+            if taken not in self._sessions:
+                self._sessions[taken] = self._build(live, taken)
+        segment, session = self._sessions[taken]
+        results = session({name: live[name] for name in segment.inputs})
+        made = dict(zip(segment.outputs, results, strict=False))
+        return {**live, **dict.fromkeys(self.segment.outputs, _ABSENT), **made}
+
+    def routed(self, live: Live) -> Live:
+        """With the branches that the sample takes, if this is the first step."""
+        taken: Taken = frozenset()
+        for branch in self.graph.branches.values() if self._tests else ():
+            if branch.parent is None or branch.parent in taken:
+                found = self._tests[branch.condition].run({**live, _TAKEN: taken})
+                taken |= {branch} if found[branch.condition].all() == branch.when else set()
+        return {**live, _TAKEN: taken} if self._tests else live
 
     def survivors(self, live: Live) -> Live:
         return {name: value for name, value in live.items() if name not in self.segment.expired}
 
-    def _build(self, feed: Live) -> Session:
-        inputs = [self._describe(name, value) for name, value in feed.items()]
-        outputs = [*self.segment.outputs.values(), *self.segment.shared]
-        model = fragment(self.graph, self.recipe, self.segment.nodes, inputs, outputs)
-        return self.runtime.open(
+    def _build(self, live: Live, taken: Taken) -> tuple[Segment, Session]:
+        segment = self.segment.along(self.graph, taken) if taken else self.segment
+        if not segment.outputs:
+            return segment, _nothing
+        inputs = [self._describe(name, live[name]) for name in segment.inputs]
+        outputs = [*segment.outputs.values(), *segment.shared]
+        model = fragment(
+            self.graph, self.recipe, segment.nodes, inputs, outputs, literal=self.literal
+        )
+        return segment, self.runtime.open(
             model, self.graph.storage, literal=self.literal, deployed=self.deployed
         )
 
@@ -94,8 +124,7 @@ class Chain:
         steps = []
         for step in self.steps:
             own = _touching(recipe, step.segment)
-            fresh = Step(step.runtime, step.graph, step.segment, own, step.literal, step.deployed)
-            steps.append(step if own == step.recipe else fresh)
+            steps.append(step if own == step.recipe else step.of(step.segment, own))
         return Chain(steps)
 
     def shared_with(self, other: Chain) -> int:
@@ -118,5 +147,23 @@ class Chain:
         return live
 
 
+def routes(runtime: Runtime, graph: Graph, feeds: Iterable[Live]) -> list[Taken]:
+    """The branches that each sample takes."""
+    if not graph.branches:
+        return [frozenset() for _ in feeds]
+    step = Step(runtime, graph, cut(graph, [""], [()])[0], UNCHANGED, graph.quantized)
+    return [step.routed(feed)[_TAKEN] for feed in feeds]
+
+
+def has_run(node: Node, live: Live) -> bool:
+    return node.branch is None or node.branch in live[_TAKEN]
+
+
 def _touching(recipe: Recipe, segment: Segment) -> Recipe:
-    return recipe.only(segment.editable, [node.output for node in segment.nodes])
+    parts = (segment, *segment.tests.values())
+    tensors = dict.fromkeys(name for part in parts for name in part.editable)
+    return recipe.only(tensors, dict.fromkeys(node.output for part in parts for node in part.nodes))
+
+
+def _nothing(_: Live) -> list[Any]:
+    return []

@@ -30,7 +30,7 @@ def integer_nodes(runtime: Runtime, flow: Flow) -> list[Node]:
         runtime.save_optimised(flow.graph.path, path := Path(folder, "optimised.onnx"))
         kernels = [
             (name, size)
-            for node, name, size in _products(Flow(read(path)))
+            for node, name, size in _products(Flow(read(path, lifted=False)))
             if ops.is_integer(node.op) and node.op != "MatMulNBits"
         ]
     names, sizes, found = {name for name, _ in kernels}, Counter(n for _, n in kernels), []

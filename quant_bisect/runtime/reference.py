@@ -75,7 +75,9 @@ class Answers:
     def case(self, feed: Feed) -> Case:
         live = self._chain.run(feed)
         outputs = [check_reference(self.pair, name, live[name]) for name in self._names]
-        keys = attended_keys(live[self._scores]) if self._scores else None
+        keys = (
+            attended_keys(live[self._scores]) if self._scores and live[self._scores].size else None
+        )
         discrete = [live[name] for name in self.pair.discrete_outputs]
         return Case(self.pair.for_twin(feed), Reference(outputs, keys, discrete, feed.get(LABELS)))
 

@@ -27,6 +27,7 @@ MOST_LANES = 4
 """Each lane holds the activations of one run, so their number bounds memory."""
 MOST_THREADS_PER_LANE = 8
 _LITERAL = ("session.disable_quant_qdq", "session.disable_double_qdq_remover")
+_NOT_LITERAL = ["ConstantFolding", "ReluQuantRewrite", "ClipQuantRewrite"]
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 _COPY_WEIGHTS = "session.optimized_model_external_initializers_file_name"
 _NO_FALLBACK = "session.disable_cpu_ep_fallback"
@@ -184,7 +185,7 @@ class Runtime:
             options,
             [(provider.name, dict(provider.options))],
             enable_fallback=False,
-            disabled_optimizers=["ConstantFolding"] if literal else [],
+            disabled_optimizers=_NOT_LITERAL if literal else [],
         )
 
     def _guarded(

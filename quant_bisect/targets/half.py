@@ -17,7 +17,8 @@ from quant_bisect.graph.flow import Flow
 from quant_bisect.graph.lowering import write
 from quant_bisect.graph.model import Graph, Node, Quantizer, Role
 from quant_bisect.graph.preparing import with_opset
-from quant_bisect.graph.reading import interpret, read, reads
+from quant_bisect.graph.protos import reads, refill
+from quant_bisect.graph.reading import interpret, read
 from quant_bisect.graph.recipe import UNCHANGED
 
 LARGEST = float(np.finfo(np.float16).max)
@@ -36,7 +37,7 @@ def to_half(model: Path, output: Path, keep: Collection[str] = ()) -> None:
     # Imported late, so that `runtime` has switched onnxruntime's telemetry off.
     from onnxruntime.transformers import float16
 
-    graph = read(model)
+    graph = read(model, branches=False, lifted=False)
     if unknown := set(keep) - {node.name for node in graph.nodes}:
         raise InputError(f"{model} has no node {listing(sorted(unknown))} to keep in FP32.")
     if graph.storage.size > storage.SINGLE_FILE_BYTES:
@@ -95,7 +96,7 @@ def _prepared(graph: Graph, kept: Collection[str]) -> ModelProto:
         body.initializer.append(graph.initializers[name])
         body.initializer[-1].name = copy
     fed = [value for value in body.input if value.name not in graph.initializers]
-    storage.refill(body, input=fed, value_info=())
+    refill(body, input=fed, value_info=())
     model.ir_version = max(model.ir_version, 9)
     model = onnx.inliner.inline_local_functions(model) if model.functions else model
     if graph.quantizers and graph.opset < _FIRST_OPSET:
@@ -117,4 +118,4 @@ def _skip_round_trips(body: GraphProto, own: Collection[str]) -> None:
             del cast.attribute[:]
     used = {name for node in body.node for name in reads(node)} | {v.name for v in body.output}
     nodes = [node for node in body.node if node.output[0] in used or node.output[0] not in wide]
-    storage.refill(body, node=nodes)
+    refill(body, node=nodes)

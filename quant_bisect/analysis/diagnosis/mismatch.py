@@ -3,12 +3,13 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from onnx import TensorProto
 
 from quant_bisect.analysis.diagnosis.findings import Cause, Evidence, Fault
 from quant_bisect.analysis.diagnosis.saturation import Kernel, Saturation, emulated_loss
 from quant_bisect.analysis.probing import measure_probes, zoomed_probes
 from quant_bisect.graph import ops
-from quant_bisect.graph.model import Node
+from quant_bisect.graph.model import Graph, Node
 from quant_bisect.graph.pair import STRANGERS, Pair, Probe
 from quant_bisect.graph.recipe import Recipe
 from quant_bisect.graph.segments import cut
@@ -65,6 +66,10 @@ def graph_mismatch(runtime: Runtime, pair: Pair, all_off: Recipe, case: Case, lo
     )
     if probe.op in ops.CLAMPS and probe.tensor not in pair.matching.tensors:
         reason = f"The twin has no {probe.op} there, and no quantizer's range stands in for it."
+    elif pair.twin.producer.get(probe.twin) in pair.twin.sealed:
+        reason = f"What is quantized inside that {probe.op} cannot be switched off."
+    elif _is_half(pair.twin, probe.twin):
+        reason = "The twin computes in FP16 there, which is too coarse or too narrow for it."
     elif node in pair.reference.weights:
         reason = f"That {probe.op} has other weights: is the twin from another checkpoint?"
     else:
@@ -75,6 +80,11 @@ def graph_mismatch(runtime: Runtime, pair: Pair, all_off: Recipe, case: Case, lo
     )
     evidence = Evidence(text, {"block": block.label, "op": probe.op, "cosine": similarity.cosine})
     return Fault(Cause.GRAPH_MISMATCH, evidence, tensors=(probe.tensor, *unmatched), damage=loss)
+
+
+def _is_half(graph: Graph, name: str) -> bool:
+    known = graph.types.get(graph.source(name))
+    return known is not None and known.tensor_type.elem_type == TensorProto.FLOAT16
 
 
 def saturation(
@@ -117,7 +127,11 @@ def fusion_mismatch(
     live, distances = case.feed, []
     for literal, optimised in zip(*chains, strict=True):
         expected, actual = literal.run(live), optimised.run(live)
-        made = (name for name in literal.segment.outputs if pair.twin.is_float(name))
+        made = (
+            name
+            for name in literal.segment.outputs
+            if pair.twin.is_float(name) and expected[name].size
+        )
         distances.append(
             max((compare(expected[n], actual[n]).pooled().distance() for n in made), default=0)
         )

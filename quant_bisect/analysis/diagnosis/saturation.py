@@ -10,6 +10,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from onnx import TensorProto
 
+from quant_bisect.graph.encoding import Encoding
 from quant_bisect.graph.model import Node, Quantizer
 from quant_bisect.graph.pair import Pair
 from quant_bisect.graph.recipe import Recipe
@@ -46,43 +47,44 @@ class Kernel:
 
     def measure(self, values: Array, rows: int) -> Saturation:
         """On some rows of this input."""
-        patches = self._patches(values)
+        patches, grid = self._patches(values), self._grid(values)
         positions = patches.shape[: 1 - self.codes.ndim]
         picks = np.unique(np.linspace(0, np.prod(positions) - 1, rows).astype(int))
         chosen = patches[np.unravel_index(picks, positions)].reshape(len(picks), -1)
         lost, saturated = self._lost(chosen)
         if not saturated:
             return Saturation(0.0, 0.0)
-        exact = (chosen - self._zero) @ self.codes.reshape(len(self.codes), -1).T.astype(np.float32)
-        noise, signal = (float(np.square(x * self._step).sum()) for x in (lost, exact))
+        exact = (chosen - _zero(grid)) @ self.codes.reshape(len(self.codes), -1).T.astype(
+            np.float32
+        )
+        noise, signal = (float(np.square(x * self._step(grid)).sum()) for x in (lost, exact))
         return Saturation(noise / max(signal, 1e-30), 2 * saturated / len(chosen) / self.codes.size)
 
     def saturated(self, values: Array, output: Array) -> Array:
         """The layer's output as such a CPU computes it."""
         rows = self._patches(values).reshape(-1, self.codes[0].size)
         parts = np.array_split(rows, 1 + len(rows) * len(self.starts) // _CHUNK)
-        lost = np.concatenate([self._lost(part)[0] for part in parts]) * self._step
+        lost = np.concatenate([self._lost(part)[0] for part in parts])
+        lost *= self._step(self._grid(values))
         axis = 1 if self.layer.op == "Conv" else -1
         shaped = lost.reshape(np.moveaxis(output, axis, -1).shape)
         return np.asarray(output - np.moveaxis(shaped, -1, axis), output.dtype)
 
-    @property
-    def _zero(self) -> float:
-        return float(self.data.encoding.zero_point.item() - self.data.encoding.limits[0])
+    def _grid(self, values: Array) -> Encoding:
+        return self.data.encoding.on(values.min(), values.max())
 
-    @property
-    def _step(self) -> Array:
-        return self.data.encoding.scale.ravel() * self.weight.encoding.scale.ravel()
+    def _step(self, grid: Encoding) -> Array:
+        return grid.scale.ravel() * self.weight.encoding.scale.ravel()
 
     def _patches(self, values: Array) -> Array:
         """The input's codes as uint8 has them, with what one output position reads last."""
-        encoding, layer = self.data.encoding, self.layer
+        encoding, layer = self._grid(values), self.layer
         codes = encoding.quantize(values).astype(np.float32) - encoding.limits[0]
         if layer.op != "Conv":
             return np.atleast_2d(codes)
         kernel = self.codes.shape[1:-1]
         pads = np.reshape(layer.attribute("pads", [0] * 2 * len(kernel)), (2, -1)).T
-        padded = np.pad(codes, [(0, 0), (0, 0), *pads], constant_values=self._zero)
+        padded = np.pad(codes, [(0, 0), (0, 0), *pads], constant_values=_zero(encoding))
         windows = sliding_window_view(padded, kernel, tuple(range(2, codes.ndim)))
         strides = (slice(None, None, s) for s in layer.attribute("strides", []))
         return np.moveaxis(windows[:, :, *strides], 1, -1)
@@ -147,11 +149,17 @@ def emulated_loss(
         live = case.feed
         for kernel, step, (data, result) in zip(kernels, chain.steps, wanted, strict=False):
             live = step.run(live)
-            live = step.survivors({**live, result: kernel.saturated(live[data], live[result])})
+            if live[result].size:
+                live = {**live, result: kernel.saturated(live[data], live[result])}
+            live = step.survivors(live)
         live = chain.run(live, len(kernels))
         return evaluator.objective.loss(case.reference, [live[name] for name in finals])
 
     return float(np.mean(list(runtime.map(loss, cases))))
+
+
+def _zero(grid: Encoding) -> float:
+    return float(grid.zero_point.item() - grid.limits[0])
 
 
 def _is_plain(layer: Node) -> bool:

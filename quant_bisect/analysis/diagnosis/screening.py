@@ -95,9 +95,8 @@ def screen(
                     if name in mixing and numbered[0] * value.size < VALUES:
                         seen.mixtures[name] = value
             for kernel in layers:
-                seen.errors[kernel] = kernel.measure(
-                    live[kernel.layer.inputs[0]], KERNEL_ROWS // len(feeds) + 1
-                )
+                if (value := live[kernel.layer.inputs[0]]).size:
+                    seen.errors[kernel] = kernel.measure(value, KERNEL_ROWS // len(feeds) + 1)
         progress.advance()
         return seen
 

@@ -63,7 +63,7 @@ class Suspect:
 
     @property
     def encoding(self) -> Encoding:
-        return self.witness.encoding
+        return self.witness.encoding.on(*self.spread.extremes)
 
     @property
     def outside(self) -> Array:
@@ -82,7 +82,12 @@ def activation_suspects(pair: Pair, groups: Sequence[Group], screen: Screen) -> 
     for group in groups:
         member = witness(pair.twin, group)
         if spread := screen.spreads.get(member.tensor):
-            suspect = Suspect(group.members, member, spread, *_errors(member.encoding, spread))
+            suspect = Suspect(
+                group.members,
+                member,
+                spread,
+                *_errors(member.encoding.on(*spread.extremes), spread),
+            )
             suspects.append(replace(suspect, symptom=_symptom(pair, screen, suspect)))
     return list(_with_origins(pair, screen, _with_shifted_data(pair, suspects)))
 
