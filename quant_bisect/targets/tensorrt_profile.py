@@ -70,9 +70,10 @@ def make_profile(dynamic: Sequence[Input], asked: Asked, feeds: Iterable[Feed] |
 
 
 def _observed(inputs: Sequence[Input], feeds: Iterable[Feed]) -> dict[str, ShapeRange]:
-    """From the least to the greatest size seen, tuned for the most common sample."""
+    """From the least to the greatest size seen, tuned for the most common sample. If it can be
+    helped, that is not one with an empty past: TensorRT checks both branches of an If on it."""
     seen = Counter(tuple(feed[spec.name].shape for spec in inputs) for feed in feeds)
-    usual = seen.most_common(1)[0][0]
+    usual = max(seen, key=lambda shapes: (all(map(all, shapes)), seen[shapes]))
     profile = {}
     for place, spec in enumerate(inputs):
         sizes = list(zip(*(shapes[place] for shapes in seen), strict=True))
