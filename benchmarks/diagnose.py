@@ -1,36 +1,24 @@
-"""`qbisect diagnose` in float passes of one sample, and beside onnxsim's per-quantizer sweep."""
+"""`qbisect diagnose`: its findings, and its cure on samples that it never read."""
 
 import argparse
 import json
-import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.timing import cost, exported, qbisect
-
-SWEEP = """
-import sys, numpy, onnx, onnxsim
-feeds = [dict(numpy.load(file)) for file in sys.argv[2:]]
-onnxsim.analyze_activation_sensitivity(onnx.load(sys.argv[1]), feeds, groups="node")
-"""
+from benchmarks.timing import exported, qbisect
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="as `python -m fixtures --calibrate` writes it")
     parser.add_argument("--samples", type=int, default=32, help="given to qbisect; the rest score")
-    parser.add_argument("--onnxsim", metavar="PYTHON", help="a Python that has onnxsim")
     args = parser.parse_args()
     model, twin, data = exported(args.folder)
     files = sorted(data.iterdir())
 
     with tempfile.TemporaryDirectory() as scratch:
         words = [model, "--samples", args.samples, "--json", "found.json", "-o", "cured.onnx"]
-        ours = qbisect("diagnose", *words, cwd=scratch)
-        one_pass = float(cost(sys.executable, "-m", "benchmarks.bare", data, 5, model).stdout) / 5
-        print(f"qbisect {ours}, or {ours.seconds / one_pass:.0f} float passes")
-        if args.onnxsim:
-            print(f"onnxsim {cost(args.onnxsim, '-c', SWEEP, model, *files[:2])}, on 2 samples")
+        print(f"qbisect {qbisect('diagnose', *words, cwd=scratch)}")
         found = json.loads(Path(scratch, "found.json").read_text())
         for finding in found["findings"]:
             born = finding["evidence"].get("born_in", "")

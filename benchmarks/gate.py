@@ -1,12 +1,11 @@
-"""`qbisect gate` on some twins of one model: its verdicts, and its time beside the bare runs."""
+"""`qbisect gate` on some twins of one model: its verdicts and its checks."""
 
 import argparse
 import json
-import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.timing import cost, qbisect
+from benchmarks.timing import qbisect
 
 
 def main():
@@ -15,16 +14,13 @@ def main():
     parser.add_argument("twins", nargs="+", type=Path)
     parser.add_argument("--samples", type=int, default=10)
     args = parser.parse_args()
-    model, data = (args.folder.resolve() / f"model.{end}" for end in ("onnx", "samples"))
+    model = args.folder.resolve() / "model.onnx"
     for twin in (path.resolve() for path in args.twins):
         with tempfile.TemporaryDirectory() as scratch:
             words = ["gate", model, twin, "--samples", args.samples]
-            ours = qbisect(*words, cwd=scratch, codes=(0, 1))
             qbisect(*words, "--json", "gate.json", cwd=scratch, codes=(0, 1))
             result = json.loads(Path(scratch, "gate.json").read_text())
-        bare = cost(sys.executable, "-m", "benchmarks.bare", data, args.samples, model, twin)
-        verdict = "passes" if result["passed"] else "fails"
-        print(f"{twin.name} {verdict} in {ours}; bare {bare} ({float(bare.stdout):.1f} s running)")
+        print(twin.name, "passes" if result["passed"] else "fails")
         for check in result["checks"]:
             print(f"  {'ok  ' if check['passed'] else 'FAIL'} {check['name']} {check['value']:.4f}")
 

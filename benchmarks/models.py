@@ -32,6 +32,8 @@ MODELS = {
     "resnet-50": Model("microsoft/resnet-50", "images", 32, 400, "top-1", transformer=False),
     "gpt2": Model("distilbert/distilgpt2", "text", 32, 100, None),
     "dinov2": Model("facebook/dinov2-small", "images", 32, 100, None),
+    "resnet-18": Model("microsoft/resnet-18", "images", 32, 60, "top-1", transformer=False),
+    "minilm-l12": Model("sentence-transformers/all-MiniLM-L12-v2", "text", 32, 100, None),
 }
 
 

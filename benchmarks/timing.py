@@ -12,6 +12,7 @@ class Cost:
     seconds: float
     megabytes: float
     stdout: str
+    code: int = 0
 
     def __str__(self):
         return f"{self.seconds:6.1f} s {self.megabytes:6.0f} MB"
@@ -25,9 +26,9 @@ def cost(*command, codes=(0,), cwd=None):
     ) as process:
         stdout = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
-    if os.waitstatus_to_exitcode(status) not in codes:
+    if (code := os.waitstatus_to_exitcode(status)) not in codes:
         sys.exit(f"{command} failed:\n{stdout}")
-    return Cost(time.perf_counter() - start, usage.ru_maxrss / 1024, stdout)
+    return Cost(time.perf_counter() - start, usage.ru_maxrss / 1024, stdout, code)
 
 
 def qbisect(*words, **options):
