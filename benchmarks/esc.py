@@ -28,6 +28,7 @@ FIRST = {
     "Entropy": [{"calibrator": "entropy"}],
     "MSE": [{"calibrator": "mse"}],
     "paper": [{"preset": "paper"}],
+    "our start": [{"calibrator": "esc", "evaluations": 0}],
     "ours": [{"calibrator": "esc", "evaluations": 33}],
 }
 SECOND = {
