@@ -6,7 +6,7 @@ import os
 import secrets
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,6 +14,7 @@ from quant_bisect.errors import InputError
 
 StrPath = str | os.PathLike[str]
 
+_STAGE = ".qbisect-"
 _KINDS = {".onnx", ".data", ".engine", ".json", ".npy", ".npz", ".pb", ".py", ".toml"}
 
 
@@ -30,7 +31,10 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another place.") from error
+        named = Path(*(part for part in path.parts if not part.startswith(_STAGE)))
+        raise InputError(
+            f"Cannot write {named}: {error.strerror}. Make room, or choose another place."
+        ) from error
 
 
 @contextmanager
@@ -40,7 +44,7 @@ def staged(path: Path) -> Iterator[Path]:
     The old file goes first, so that no kill can leave it with the new one's weights or recipe.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".qbisect-") as folder:
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=_STAGE) as folder:
         yield Path(folder, path.name)
         files = sorted(Path(folder).iterdir(), key=lambda file: file.name == path.name)
         if len(files) > 1:
@@ -72,6 +76,29 @@ def check_output(path: Path, inputs: Iterable[Path], kind: str) -> None:
     folder = next(parent for parent in path.absolute().parents if parent.exists())
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise InputError(f"Cannot write {path}: {folder} is not a writable folder.")
+
+
+def newest_first(folder: Path, pattern: str) -> list[Path]:
+    """Another run may remove files at any time."""
+    times = {}
+    for path in folder.glob(pattern):
+        with suppress(OSError):
+            times[path] = path.stat().st_mtime_ns
+    return sorted(times, key=lambda path: -times[path])
+
+
+def trim(folder: Path, pattern: str, most_bytes: int, *, spare: int = 0) -> None:
+    """Remove a cache's oldest files until it is within its size, but never the `spare` newest."""
+    size = 0
+    for place, path in enumerate(newest_first(folder, pattern)):
+        with suppress(OSError):
+            if (size := size + path.stat().st_size) > most_bytes and place >= spare:
+                path.unlink()
+
+
+def digest(*parts: object) -> str:
+    """A short name for these values."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
 def sha256(path: Path) -> str:

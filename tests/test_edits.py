@@ -3,9 +3,12 @@
 import numpy as np
 import onnx
 import pytest
+from onnx.reference import ReferenceEvaluator
 from onnxruntime.quantization import QuantType
 
 from fixtures import small
+from fixtures.forms import FORMS
+from fixtures.tangles import tangle
 from quant_bisect.graph.groups import find_groups
 from quant_bisect.graph.lowering import write
 from quant_bisect.graph.pair import pair_up
@@ -18,12 +21,14 @@ from tests import oracle
 from tests.test_blocks import TOPOLOGIES
 
 STYLES = {"int8": {}, "uint8": {"activation_type": QuantType.QUInt8, "per_channel": True}}
+EXACT_FORMS = [form for form in FORMS if form.startswith(("q", "dynamic", "16-bit"))]
+"""Those that hold all that the float model does."""
 
 
 def random_recipe(graph, rng, share):
     recipe = UNCHANGED
     for group in find_groups(graph):
-        if rng.random() < share:
+        if rng.random() < share and group.members[0].encoding.tunable:
             old = group.members[0].encoding
             recipe = recipe.then(group.set_to(old.with_scale(old.scale * rng.uniform(0.5, 2))))
     return recipe.switching_off(q for q in graph.quantizers.values() if rng.random() < share / 3)
@@ -57,6 +62,32 @@ def test_the_evaluator_agrees_with_the_saved_file(topology, style, quantized, tm
             for found, expected in zip(evaluator.outputs(recipe, case), saved, strict=True):
                 assert np.linalg.norm(found - expected) <= 0.03 * np.linalg.norm(expected)
             evaluator.rebase(recipe if rng.random() < 0.5 else UNCHANGED)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_recipes_on_a_random_graph(seed, tmp_path):
+    """An empty one changes nothing, all off is the float model, and the evaluator gives what the
+    saved file does. The forms take turns."""
+    model, twin, edited = (tmp_path / f"{name}.onnx" for name in ("model", "twin", "edited"))
+    onnx.save(proto := tangle(seed), model)
+    feed, *calibration = small.samples(proto, 9, seed)
+    FORMS[EXACT_FORMS[seed % len(EXACT_FORMS)]](model, twin, calibration)
+    pair, rng = pair_up(read(model), read(twin)), np.random.default_rng(seed)
+
+    def saved(recipe):
+        write(pair.twin, recipe, edited)
+        return list(oracle.run(edited, feed).values())
+
+    np.testing.assert_array_equal(saved(UNCHANGED), list(oracle.run(twin, feed).values()))
+    exact = ReferenceEvaluator(proto).run(None, feed)
+    off = UNCHANGED.switching_off(pair.twin.quantizers.values())
+    np.testing.assert_allclose(saved(off), exact, atol=1e-4, rtol=1e-4)
+    with Runtime() as runtime:
+        (case,) = Answers(runtime, pair).cases([feed])
+        evaluator = Evaluator(runtime, pair, pair.objective)
+        for recipe in (UNCHANGED, random_recipe(pair.twin, rng, 0.3), off):
+            for found, expected in zip(evaluator.outputs(recipe, case), saved(recipe), strict=True):
+                assert np.linalg.norm(found - expected) <= 0.02 * np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize(("memory", "runs"), [(2**30, 2), (0, 7)])

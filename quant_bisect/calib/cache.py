@@ -16,7 +16,7 @@ from quant_bisect.calib.statistics import Channels, Statistics
 from quant_bisect.data import Feed
 from quant_bisect.data.split import fingerprint
 from quant_bisect.errors import InputError
-from quant_bisect.files import atomic, sha256
+from quant_bisect.files import atomic, sha256, trim
 from quant_bisect.graph.layers import Layer
 from quant_bisect.graph.model import Graph
 from quant_bisect.metrics import Array
@@ -46,10 +46,7 @@ class StatisticsCache:
         with suppress(InputError, OSError):
             with atomic(self._path(key)) as stream:
                 np.savez(stream, allow_pickle=False, **dict(_pack(statistics)))
-            size, files = 0, self._folder.glob("statistics-*.npz")
-            for file in sorted(files, key=lambda file: -file.stat().st_mtime_ns):
-                if (size := size + file.stat().st_size) > MOST_BYTES:
-                    file.unlink()
+            trim(self._folder, "statistics-*.npz", MOST_BYTES)
 
     def _path(self, key: object) -> Path:
         digest = hashlib.sha256()

@@ -18,6 +18,7 @@ from quant_bisect.calib.smoothing import NONE, Fit, Linked, Member, Reader, Smoo
 from quant_bisect.calib.statistics import Channels
 from quant_bisect.calib.weights import fit_weight
 from quant_bisect.data.split import size_of
+from quant_bisect.errors import InputError, listing
 from quant_bisect.graph.encoding import Bounds
 from quant_bisect.graph.layers import Layer
 from quant_bisect.graph.recipe import Recipe
@@ -84,6 +85,11 @@ class _Fitting:
         self._seen = observer.observe(
             Watch(axes, layers if moves.rounding or moves.correction else ())
         )
+        if unseen := [name for name in axes if name not in self._seen.channels]:
+            raise InputError(
+                f"No range can be fitted to what is empty on every sample: {listing(unseen, 3)}. "
+                "Add samples on which it has values."
+            )
         self._readers: dict[Layer, Reader] = {}
         self._fits: dict[Site, tuple[Fit, Fit]] = {}
         """Without smoothing and with it."""

@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from quant_bisect.errors import InputError
-from quant_bisect.files import write_json
+from quant_bisect.files import trim, write_json
+
+MOST_BYTES = 2**26
 
 
 class Journal:
@@ -22,6 +24,13 @@ class Journal:
         if path:
             with suppress(OSError, TypeError, ValueError):
                 self.entries = dict(json.loads(path.read_bytes()))
+
+    @classmethod
+    def kept(cls, folder: Path, key: str) -> "Journal":
+        """That of the search with this key. The oldest of those never finished make room."""
+        journal = cls(folder / f"search-{key}.json")
+        trim(folder, "search-*.json", MOST_BYTES)
+        return journal
 
     def record(self, entries: Mapping[str, Any]) -> None:
         self.entries.update(entries)

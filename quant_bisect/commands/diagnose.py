@@ -22,7 +22,6 @@ from quant_bisect.commands.subject import (
     blind_spots,
     find_samples,
     open_models,
-    own_twin,
 )
 from quant_bisect.commands.synthetic import blaming_noise, synthetic_samples
 from quant_bisect.commands.twin import make_twin
@@ -135,11 +134,16 @@ def diagnose(
     path = None if output is None else Path(output)
     with setup.runtime() as runtime:
         if twin is None:
-            made = own_twin(reference.path, Path(workdir))
             seen = source or synthetic_samples(reference, None, seed)
             with blaming_noise(reference, seen):
                 twin, unseen, notice = make_twin(
-                    runtime, reference, seen, made, target=target, seed=seed, progress=progress
+                    runtime,
+                    reference,
+                    seen,
+                    Path(workdir),
+                    target=target,
+                    seed=seed,
+                    progress=progress,
                 )
             source = source and unseen
             notices.append(notice)

@@ -1,6 +1,5 @@
 """`qbisect recalibrate`: new scales for the same graph."""
 
-import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -30,7 +29,7 @@ from quant_bisect.commands.subject import (
 from quant_bisect.data.sources import Data
 from quant_bisect.data.split import fingerprint
 from quant_bisect.errors import InputError, listing, one_of
-from quant_bisect.files import StrPath, sha256
+from quant_bisect.files import StrPath, digest, sha256
 from quant_bisect.graph.encoding import Bounds
 from quant_bisect.graph.groups import Group, find_groups
 from quant_bisect.graph.model import Graph
@@ -163,7 +162,7 @@ def recalibrate(
             seed=seed,
         )
         settings = (layers, target, seed, tuple(outputs), len(bench.fit), bench.fingerprints)
-        journal = Journal(Path(workdir) / f"search-{_digest(bench, criterion, settings)}.json")
+        journal = Journal.kept(Path(workdir), _digest(bench, criterion, settings))
         esc = _start(bench, journal, memory, seed)
         if warning := _damage_elsewhere(esc, chosen, tunable, layers):
             progress.notice(warning)
@@ -297,9 +296,7 @@ def _digest(bench: Bench, criterion: Criterion, settings: object) -> str:
     labels = [case.reference.label for case in (*bench.fit, *bench.choose)]
     marked = [fingerprint({"label": label}) for label in labels if label is not None]
     judged = bench.objective.name, criterion.options, marked
-    return hashlib.sha256(repr((version("qbisect"), files, judged, settings)).encode()).hexdigest()[
-        :16
-    ]
+    return digest(version("qbisect"), files, judged, settings)
 
 
 def _damage_elsewhere(

@@ -16,7 +16,6 @@ from quant_bisect.commands.subject import (
     blind_spots,
     find_samples,
     open_models,
-    own_twin,
 )
 from quant_bisect.commands.twin import make_twin
 from quant_bisect.data import Feed
@@ -105,9 +104,14 @@ def split(
     notices = blind_spots(reference, twin)
     with setup.runtime() as runtime:
         if twin is None:
-            path = own_twin(reference.path, Path(workdir))
             twin, source, notice = make_twin(
-                runtime, reference, source, path, target=Target.ORT, seed=seed, progress=progress
+                runtime,
+                reference,
+                source,
+                Path(workdir),
+                target=Target.ORT,
+                seed=seed,
+                progress=progress,
             )
             notices.append(notice)
         pair = pair_up(reference, twin, outputs)

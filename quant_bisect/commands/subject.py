@@ -1,8 +1,8 @@
 """Work out which models and which data a command is about."""
 
-import hashlib
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
@@ -12,7 +12,7 @@ from quant_bisect.commands.criterion import UNLABELLED, Criterion
 from quant_bisect.commands.setup import Setup
 from quant_bisect.data.sources import Data, Samples, data_beside, open_samples
 from quant_bisect.errors import InputError, listing
-from quant_bisect.files import StrPath, check_output
+from quant_bisect.files import StrPath, check_output, digest, newest_first, sha256
 from quant_bisect.graph.model import Graph
 from quant_bisect.graph.reading import read
 from quant_bisect.graph.storage import weights_file
@@ -141,8 +141,9 @@ def open_pair(
 ) -> tuple[Graph, Graph]:
     """For commands that make no twin themselves, but take the one that `trace` made."""
     reference, twin = open_models(model, quantized)
-    if twin is None and (made := own_twin(reference.path, workdir)).exists():
-        twin = read(made)
+    if twin is None and (made := newest_first(workdir, f"{own_twins(reference)}*.onnx")):
+        with suppress(InputError):
+            twin = read(made[0])
     if twin is None:
         command = shlex.join(["qbisect", "trace", path_argument(reference.path)])
         raise InputError(
@@ -156,11 +157,9 @@ def twin_beside(model: Path) -> Path:
     return model.with_suffix(".int8.onnx")
 
 
-def own_twin(model: Path, workdir: Path) -> Path:
-    """Where the twin that `trace` makes for this version of the model is kept."""
-    status = model.stat()
-    identity = f"{model.resolve()}:{status.st_size}:{status.st_mtime_ns}"
-    return workdir / f"{model.stem}.{hashlib.sha256(identity.encode()).hexdigest()[:8]}.int8.onnx"
+def own_twins(model: Graph) -> str:
+    """How the names begin of the twins that qbisect makes for a model with this content."""
+    return f"twin-{digest(*map(sha256, model.storage.files))[:8]}"
 
 
 def float_beside(quantized: Path) -> Path:

@@ -17,7 +17,6 @@ from quant_bisect.commands.subject import (
     blind_spots,
     find_samples,
     open_models,
-    own_twin,
 )
 from quant_bisect.commands.synthetic import blaming_noise, synthetic_samples
 from quant_bisect.commands.twin import make_twin
@@ -107,9 +106,14 @@ def trace(
         )
     with setup.runtime(provider) as runtime, blaming_noise(reference, source):
         if twin is None:
-            path = own_twin(reference.path, Path(workdir))
             twin, source, notice = make_twin(
-                runtime, reference, source, path, target=target, seed=seed, progress=progress
+                runtime,
+                reference,
+                source,
+                Path(workdir),
+                target=target,
+                seed=seed,
+                progress=progress,
             )
             notices.append(notice)
         pair = pair_up(reference, twin, outputs)

@@ -5,10 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from quant_bisect.calib.minmax import max_calibration
+from quant_bisect.commands.subject import own_twins
 from quant_bisect.data import Feed
 from quant_bisect.data.sources import Samples
 from quant_bisect.data.split import fingerprint, split
 from quant_bisect.errors import InputError
+from quant_bisect.files import digest, trim
 from quant_bisect.graph.lowering import write
 from quant_bisect.graph.model import Graph
 from quant_bisect.graph.preparing import with_opset
@@ -18,6 +20,8 @@ from quant_bisect.runtime.sessions import Runtime
 from quant_bisect.targets import Target
 
 CALIBRATION_SAMPLES = 16
+MOST_BYTES = 2 * 2**30
+_FILES_OF_TWO_TWINS = 4
 _FIRST_QDQ_OPSET = 10
 
 
@@ -25,13 +29,16 @@ def make_twin(
     runtime: Runtime,
     reference: Graph,
     samples: Samples,
-    path: Path,
+    workdir: Path,
     *,
     target: Target,
     seed: int,
     progress: Progress,
 ) -> tuple[Graph, Samples, str]:
-    """The saved twin, the samples that it has not seen, and a notice that says what was done."""
+    """The saved twin, the samples that it has not seen, and a notice that says what was done.
+
+    It is named by all that it is made from, so that another run in this folder cannot change it.
+    """
     parts = split(samples, seed)
     seen = parts.fit[:CALIBRATION_SAMPLES]
     unseen: Sequence[Feed] = parts.report
@@ -48,7 +55,10 @@ def make_twin(
             f"{reference.path} has no twin beside it, and no float32 layer that qbisect can "
             "quantize. Give the quantized file as a second argument."
         )
-    write(graph, recipe, path, fitted_on=map(fingerprint, seen))
+    prints = [fingerprint(feed) for feed in seen]
+    path = workdir / f"{own_twins(reference)}{digest(prints, target.value)[:8]}.int8.onnx"
+    write(graph, recipe, path, fitted_on=prints)
+    trim(workdir, "twin-*", MOST_BYTES, spare=_FILES_OF_TWO_TWINS)
     traced = (
         "The same sample is used again, so the figures are in-sample"
         if parts.in_sample

@@ -10,6 +10,7 @@ from itertools import count
 import numpy as np
 
 from quant_bisect.data import LABELS, Feed
+from quant_bisect.errors import InputError
 
 POOL_LIMITS = {192: 256 * 2**20, 48: 2**30, 8: math.inf}
 """A pool of at most that many samples may hold that many bytes."""
@@ -68,14 +69,20 @@ def _draw(samples: Iterable[Feed], seed: int) -> list[Feed]:
     be on both sides of the split."""
     pool: dict[bytes, Feed] = {}
     size = 0
-    for feed in samples:
+    for feed in filter(_has_values, samples):
         rank = hashlib.sha256(f"{seed}:{fingerprint(feed)}".encode()).digest()
         if rank not in pool:
             pool[rank] = feed
             size += size_of(feed)
         while not any(len(pool) <= n and size <= most for n, most in POOL_LIMITS.items()):
             size -= size_of(pool.pop(max(pool)))
+    if not pool:
+        raise InputError("Every sample is empty. Give samples that hold values.")
     return [pool[rank] for rank in sorted(pool)]
+
+
+def _has_values(feed: Feed) -> bool:
+    return any(array.size for name, array in feed.items() if name != LABELS)
 
 
 def size_of(feed: Feed) -> int:

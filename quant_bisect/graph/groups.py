@@ -36,6 +36,7 @@ def find_groups(graph: Graph) -> list[Group]:
 
     def find(quantizer: Quantizer) -> Quantizer:
         while leader[quantizer] is not quantizer:
+            leader[quantizer] = leader[leader[quantizer]]
             quantizer = leader[quantizer]
         return quantizer
 

@@ -75,7 +75,8 @@ def _constants(reference: Flow, twin: Graph, matching: Matching) -> Iterator[tup
     for our_node, their_node in pairs:
         ours_fixed = [n for n in our_node.inputs if n not in reference.graph.variables]
         theirs_fixed = [twin.unturned(n) for n in their_node.inputs if n not in twin.variables]
-        for name, rounded in zip(reversed(ours_fixed), reversed(theirs_fixed), strict=False):
+        order = 1 if our_node.op in ops.LAYERS else -1  # Only one of two layers may have a bias.
+        for name, rounded in zip(ours_fixed[::order], theirs_fixed[::order], strict=False):
             if our_node.op == their_node.op and rounded in twin.behind:
                 yield name, twin.behind[rounded]
         if our_node.op != their_node.op and ours_fixed and theirs_fixed:

@@ -143,6 +143,13 @@ class Pair:
             for ours, theirs in self.inputs.items()
         }
 
+    def for_reference(self, feed: Feed) -> Feed:
+        """From a feed of the twin."""
+        return {
+            spec.name: feed[self.inputs[spec.name]].astype(spec.dtype, copy=False)
+            for spec in self.reference.graph.inputs
+        }
+
 
 def pair_up(
     reference: Graph, twin: Graph, outputs: Sequence[str] = (), *, any_weights: bool = False

@@ -1,12 +1,13 @@
 """Find the residual sums of a graph from its structure."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import takewhile
 
 from quant_bisect.graph import ops
 from quant_bisect.graph.flow import Flow
-from quant_bisect.graph.model import Node
+from quant_bisect.graph.model import Branch, Node, exclusive
 
 _SHORTCUT = (
     ops.COPIES
@@ -31,16 +32,18 @@ def find_residuals(flow: Flow) -> Iterator[Residual]:
     A bias or a stored position is not part of the signal. A mask is summed into attention scores.
     A computed position or condition is added again in every layer, which the stream never is.
     """
-    summed: set[str] = set()
+    sums: defaultdict[str, list[Branch | None]] = defaultdict(list)
     forks: dict[str, str] = {}
     for node, operands in flow.operands.items():
         if node.op not in ops.SUMS or len(operands) != 2 or node.output in flow.scores:
             continue
         skip, branch = sorted(operands, key=flow.depth.__getitem__)
+        summed = {n for n in operands if not all(exclusive(b, node.branch) for b in sums[n])}
         if branch in forks and skip not in summed and skip not in forks:
             skip, branch = branch, skip
         fresh = skip not in summed
-        summed.update(operands)
+        for name in operands:
+            sums[name].append(node.branch)
         shortcut = [node]
         for fork in _forks(flow, skip, forks) if fresh else ():
             if flow.depth[fork] < flow.depth[branch] and (body := _between(flow, fork, branch)):

@@ -5,6 +5,7 @@ import mmap
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -37,8 +38,13 @@ class Storage:
     def raw(self, tensor: TensorProto) -> Array:
         """A read-only map of an external tensor's bytes."""
         place = _place(tensor)
-        file, offset, length = self.folder / place["location"], place["offset"], place["length"]
-        return np.asarray(np.memmap(file, np.uint8, "r", int(offset), int(length)))
+        offset, length = int(place["offset"]), int(place["length"])
+        lead = offset % mmap.ALLOCATIONGRANULARITY
+        with (self.folder / place["location"]).open("rb", buffering=0) as file:
+            view = mmap.mmap(
+                file.fileno(), lead + length, access=mmap.ACCESS_READ, offset=offset - lead
+            )
+        return np.frombuffer(view, np.uint8, length, lead)
 
     def array(self, tensor: TensorProto) -> Array:
         """The tensor's values, mapped and not read wherever its type allows."""
@@ -58,11 +64,15 @@ def load(path: Path) -> tuple[ModelProto, Storage]:
     if any("\ud800" <= character <= "\udfff" for character in str(real)):
         raise InputError(f"onnxruntime needs a path in UTF-8, which {real} is not. Rename it.")
     places = [(tensor, real, start, end - start) for tensor, (start, end) in skipped]
-    places += [_locate(tensor, path) for tensor in _external_tensors(model)]
+    find = cache(partial(_weights_at, path))
+    for tensor in _external_tensors(model):
+        file, size = find(_place(tensor).get("location", ""))
+        places.append((tensor, file, *_span(tensor, file, size, path)))
     files = tuple(dict.fromkeys([real, *(file for _, file, _, _ in places)]))
     storage = Storage(path, Path(os.path.commonpath([file.parent for file in files])), files)
+    locations = {file: file.relative_to(storage.folder).as_posix() for file in files}
     for tensor, file, offset, length in places:
-        _point(tensor, file.relative_to(storage.folder).as_posix(), offset, length)
+        _point(tensor, locations[file], offset, length)
         if length <= wire.INLINE_BYTES:
             _embed(tensor, storage.raw(tensor).tobytes() if length else b"")
     return model, storage
@@ -111,10 +121,8 @@ def _parse(path: Path) -> tuple[ModelProto, list[tuple[TensorProto, wire.Span]]]
     return model, skipped
 
 
-def _locate(tensor: TensorProto, model: Path) -> tuple[TensorProto, Path, int, int]:
-    """Where an external tensor lies: in the model's folder, or where the model's symlink leads."""
-    place = _place(tensor)
-    location = place.get("location", "")
+def _weights_at(model: Path, location: str) -> tuple[Path, int]:
+    """The file and its size. It lies in the model's folder, or where the model's symlink leads."""
     homes = (model.parent.resolve(), model.resolve().parent)
     files = [(home / location).resolve() for home in homes]
     file = next((file for file in files if file.is_file()), files[0])
@@ -124,10 +132,15 @@ def _locate(tensor: TensorProto, model: Path) -> tuple[TensorProto, Path, int, i
         )
     if not file.is_file():
         raise InputError(f"{model} needs the weights file {location}. Put it beside the model.")
-    size, offset, length = file.stat().st_size, place.get("offset", "0"), place.get("length", "")
+    return file, file.stat().st_size
+
+
+def _span(tensor: TensorProto, file: Path, size: int, model: Path) -> tuple[int, int]:
+    place = _place(tensor)
+    offset, length = place.get("offset", "0"), place.get("length", "")
     if not (offset + length).isdecimal() or int(offset) + int(length or 0) > size:
         raise InputError(f"{file} is truncated, or is not the one {model} was saved with.")
-    return tensor, file, int(offset), int(length or size - int(offset))
+    return int(offset), int(length or size - int(offset))
 
 
 def _external_tensors(model: ModelProto) -> Iterator[TensorProto]:

@@ -91,7 +91,7 @@ class Step:
         dims = [dim.dim_value for dim in known.tensor_type.shape.dim] if known else []
         fixed = dims if len(dims) == value.ndim else [0] * value.ndim
         shape = [
-            size if size == actual else None
+            size if 0 < size == actual else None
             for size, actual in zip(fixed, value.shape, strict=True)
         ]
         return helper.make_tensor_value_info(

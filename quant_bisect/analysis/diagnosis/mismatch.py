@@ -46,7 +46,7 @@ def visible_differences(pair: Pair) -> list[Node]:
 
 def graph_mismatch(runtime: Runtime, pair: Pair, all_off: Recipe, case: Case, loss: float) -> Fault:
     """Find the first block that differs with every quantizer off, then the first tensor in it."""
-    feed = {ours: case.feed[theirs] for ours, theirs in pair.inputs.items()}
+    feed = pair.for_reference(case.feed)
 
     def first_to_differ(probes: Sequence[Probe]) -> tuple[Probe, Similarity]:
         measured, _ = measure_probes(runtime, pair, probes, [feed], SILENT, recipe=all_off)
