@@ -29,7 +29,10 @@ def encode(encoder, clip):
 
 
 def decode(decoder, hidden):
-    """Greedy search. Yields each step's inputs, and the token that follows."""
+    """Greedy search. Yields each step's inputs, and the token that follows.
+
+    The prompt too goes in a token at a time: TensorRT-RTX builds this graph for one length only.
+    """
     feed = {
         value.name: np.zeros((1, value.shape[1], 0, value.shape[3]), np.float32)
         for value in decoder.get_inputs()
@@ -38,14 +41,15 @@ def decode(decoder, hidden):
     tokens, names = processor.tokenizer.convert_tokens_to_ids(PROMPT), decoder.get_outputs()[1:]
     for step in range(MOST_TOKENS):
         feed |= {
-            "input_ids": np.array([tokens]),
+            "input_ids": np.array([[tokens[step]]]),
             "encoder_hidden_states": hidden,
             "use_cache_branch": np.array([step > 0]),
         }
         logits, *cache = decoder.run(None, feed)
-        tokens = [int(logits[0, -1].argmax())]
-        yield dict(feed), tokens[0]
-        if tokens[0] == processor.tokenizer.eos_token_id:
+        if step + 1 == len(tokens):
+            tokens.append(int(logits[0, -1].argmax()))
+        yield dict(feed), tokens[step + 1]
+        if tokens[-1] == processor.tokenizer.eos_token_id:
             return
         for output, value in zip(names, cache, strict=True):
             name = output.name.replace("present", "past_key_values")

@@ -9,8 +9,8 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 from onnxruntime.quantization import QuantFormat, QuantType
 
-from fixtures import small
-from quant_bisect import InputError, build, recalibrate
+from fixtures import nested, small
+from quant_bisect import InputError, build, fix, recalibrate
 from quant_bisect.graph.flow import Flow
 from quant_bisect.graph.reading import read
 from quant_bisect.graph.work import layer_work
@@ -79,6 +79,15 @@ def test_dynamic_shapes_come_from_the_data():
     assert build("model.onnx", data=feeds, backend="rtx").profile == {
         "x": ((1, 4, 8), (1, 9, 8), (1, 30, 8))
     }
+
+
+@needs_rtx
+def test_a_merged_decoder_is_tuned_for_a_step_with_a_past():
+    onnx.save(model := nested.merged_decoder(1), "model.onnx")
+    feeds = [feed | {"x": feed["x"][:, :1]} for feed in nested.decoder_samples(model, 7)]
+    found = build(fix("model.onnx", data=feeds, target="tensorrt").output, data=feeds)
+    assert found.profile["past_keys0"] == ((1, 0, 16), (1, 4, 16), (1, 8, 16))
+    assert found.engine.size > 1000
 
 
 def lengths(*sizes):

@@ -21,7 +21,7 @@ from quant_bisect.graph.recipe import UNCHANGED, Recipe
 from quant_bisect.graph.segments import cut, partition
 from quant_bisect.metrics.tokens import FILL_IN_SCORES, MASK_FILL
 from quant_bisect.progress import Progress
-from quant_bisect.runtime.chain import Chain, Live, routes
+from quant_bisect.runtime.chain import Chain, Live, router
 from quant_bisect.runtime.sessions import Runtime
 
 TOKENS = 256
@@ -129,7 +129,7 @@ class Watcher:
 
 def reached(runtime: Runtime, graph: Graph, feeds: Iterable[Feed]) -> Flow:
     """Without the branches that none of these samples takes, of which nothing can be known."""
-    return Flow(graph, {branch for taken in routes(runtime, graph, feeds) for branch in taken})
+    return Flow(graph, {branch for taken in map(router(runtime, graph), feeds) for branch in taken})
 
 
 def with_fill(bounds: Bounds, seen: Channels, flow: Flow, name: str) -> Bounds:

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
@@ -23,7 +23,7 @@ from quant_bisect.metrics.objective import Objective
 from quant_bisect.metrics.task import TaskScore
 from quant_bisect.metrics.tokens import as_tokens
 from quant_bisect.progress import Progress
-from quant_bisect.runtime.chain import routes
+from quant_bisect.runtime.chain import router
 from quant_bisect.runtime.evaluator import Evaluator
 from quant_bisect.runtime.reference import Accuracy, Answers, Case, measure_files
 from quant_bisect.runtime.sessions import Runtime
@@ -54,7 +54,7 @@ class Score:
 
 def by_branch(runtime: Runtime, pair: Pair, parts: Split) -> Split:
     """The samples in an order in which the first few take every branch that any of them does."""
-    return parts.alternating(partial(routes, runtime, pair.reference.graph))
+    return parts.alternating(router(runtime, pair.reference.graph))
 
 
 @dataclass(frozen=True)

@@ -29,12 +29,12 @@ class Split:
         """All but those that report, for a job that has nothing to choose."""
         return self.fit if self.choose is self.fit else [*self.fit, *self.choose]
 
-    def alternating(self, kinds: Callable[[Sequence[Feed]], Sequence[Hashable]]) -> "Split":
+    def alternating(self, kind: Callable[[Feed], Hashable]) -> "Split":
         """With each kind of sample taking its turn, so that a few from the front show them all."""
 
         def mixed(feeds: Sequence[Feed]) -> list[Feed]:
             turns: defaultdict[Hashable, Iterator[int]] = defaultdict(count)
-            ranks = [next(turns[kind]) for kind in kinds(feeds)]
+            ranks = [next(turns[kind(feed)]) for feed in feeds]
             return [feeds[place] for place in np.argsort(ranks, kind="stable")]
 
         fit = mixed(self.fit)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -147,12 +147,12 @@ class Chain:
         return live
 
 
-def routes(runtime: Runtime, graph: Graph, feeds: Iterable[Live]) -> list[Taken]:
-    """The branches that each sample takes."""
+def router(runtime: Runtime, graph: Graph) -> Callable[[Live], Taken]:
+    """What tells the branches that a sample takes."""
     if not graph.branches:
-        return [frozenset() for _ in feeds]
+        return lambda _: frozenset()
     step = Step(runtime, graph, cut(graph, [""], [()])[0], UNCHANGED, graph.quantized)
-    return [step.routed(feed)[_TAKEN] for feed in feeds]
+    return lambda feed: frozenset(step.routed(feed)[_TAKEN])
 
 
 def has_run(node: Node, live: Live) -> bool:
