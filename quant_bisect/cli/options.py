@@ -33,6 +33,12 @@ def _size(text: str) -> int:
     return int(float(size[1]) * 1024 ** ("KMGT".index(size[2]) + 1))
 
 
+def _source(text: str) -> str:
+    if not text:
+        raise argparse.ArgumentTypeError("it is empty; give a file or a folder")
+    return text
+
+
 def _file_name(text: str) -> str:
     if not text or text.endswith(("/", os.sep)):
         raise argparse.ArgumentTypeError(f"{text!r} is not the name of a file")
@@ -60,7 +66,9 @@ def _pairs(text: str) -> dict[str, str]:
     pairs = [[name.strip() for name in item.split("=")] for item in _names(text)]
     if not all(len(pair) == 2 and all(pair) for pair in pairs):
         raise argparse.ArgumentTypeError(f"{text!r} is not a list such as h=h_out,c=c_out")
-    return {pair[0]: pair[1] for pair in pairs}
+    if len(found := {pair[0]: pair[1] for pair in pairs}) < len(pairs):
+        raise argparse.ArgumentTypeError(f"{text!r} names an input twice")
+    return found
 
 
 @dataclass(frozen=True)
@@ -71,8 +79,15 @@ class Option:
 
 
 OPTIONS = {
-    "data": Option("SOURCE", str, "an .npy or .npz file, a folder of them, or file.py:function"),
-    "eval_data": Option("SOURCE", str, "samples that only report (default: a quarter of --data)"),
+    "data": Option(
+        "SOURCE",
+        _source,
+        "an .npy or .npz file, a folder of them, a list of .raw files, or FILE.py[:FUNCTION]; "
+        "with --processor, audio, images or text",
+    ),
+    "eval_data": Option(
+        "SOURCE", _source, "samples that only report (default: a quarter of --data)"
+    ),
     "samples": Option("N", _at_least(1), "read only the first N samples"),
     "outputs": Option("NAMES", _names, "the outputs to score (default: all that are float)"),
     "per": Option("token|channel", _choice("token", "channel"), "what a cosine is taken over"),

@@ -2,21 +2,24 @@
 
 import argparse
 import json
+import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from quant_bisect.cli.options import OPTIONS
 from quant_bisect.commands import WORKDIR
+from quant_bisect.data.sources import shares_processor
 from quant_bisect.errors import InputError, listing, suggestion
 from quant_bisect.files import write_json
 
 LAST_TRACE = WORKDIR / "last.json"
 LAST_REPAIR = WORKDIR / "repair.json"
 _MODELS = ("model", "quantized")
-_REMEMBERED = (*_MODELS, "data", "outputs", "target")
+_REMEMBERED = (*_MODELS, "data", "outputs", "target", "processor", "state", "custom_ops")
+_SECTIONS = ("gate", "state")
 
 
 class Arguments:
@@ -31,12 +34,12 @@ class Arguments:
         typed = {n: value for n in names if (value := getattr(args, n, None)) is not None}
         file, settings = read_settings()
         self.origin: str | None = None
-        self._chosen, last = typed, _recall(LAST_TRACE)
+        recalled, last = {}, _recall(LAST_TRACE)
         if "model" in typed:
             settings = {name: value for name, value in settings.items() if name not in _MODELS}
         elif "model" in last and not (args.command == "gate" and "model" in settings):
             settings.pop("quantized", None)
-            self.origin, self._chosen = "the last trace", last | typed
+            self.origin, recalled = "the last trace", last
         elif "model" in settings:
             self.origin = file
         elif Path("model.onnx").exists():
@@ -46,6 +49,9 @@ class Arguments:
                 "No model was given, and no trace has run in this folder. "
                 f"Run: qbisect {args.command} model.onnx"
             )
+        self._chosen = recalled | typed
+        if _outlived(settings | recalled, typed):
+            self._chosen["processor"] = ""
         values = settings | self._chosen
         self.model: str = values["model"]
         self.quantized: str | None = values.get("quantized")
@@ -62,6 +68,13 @@ class Arguments:
         with suppress(InputError, OSError):
             LAST_REPAIR.unlink(missing_ok=True)
             write_json(LAST_TRACE, {n: v for n, v in self._chosen.items() if n in _REMEMBERED})
+
+
+def _outlived(earlier: Mapping[str, Any], typed: Mapping[str, Any]) -> bool:
+    """Whether the processor was named for recordings, and arrays have taken their place."""
+    if "processor" in typed or "data" not in typed or not earlier.keys() >= {"processor", "data"}:
+        return False
+    return not shares_processor(earlier["data"], typed["data"])
 
 
 def remember_repair(path: Path) -> None:
@@ -103,21 +116,37 @@ def _parsed(table: Mapping[str, Any], path: Path) -> dict[str, Any]:
         if name == "gate" and isinstance(value, dict):
             settings[name] = {limit.replace("_", "-"): number for limit, number in value.items()}
             continue
+        if name == "state" and isinstance(value, dict):
+            value = list(_assignments(value))
         if isinstance(value, dict):
             raise InputError(
-                f"{path}: [{key}] is not a section. Put settings at the top level, "
-                "and limits under [gate]."
+                f"{path}: [{key}] is not a section. {suggestion(name, _SECTIONS)} "
+                "Put other settings at the top level."
             )
         if name not in known:
             limit = name.startswith(("min_", "max_"))
             hint = "Put limits under [gate]." if limit else suggestion(name, known)
             raise InputError(f"{path}: there is no setting {key}. {hint}")
         text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+        if re.search(r"[\b\t\n\f\r]", text):
+            raise InputError(
+                f"{path}: {key} holds a tab or a line break, which is what \\t or \\n means in "
+                "double quotes. Put a Windows path in 'single quotes'."
+            )
         try:
             settings[name] = OPTIONS[name].parse(text) if name in OPTIONS else text
         except argparse.ArgumentTypeError as error:
             raise InputError(f"{path}: {key}: {error}.") from error
     return settings
+
+
+def _assignments(table: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    """TOML makes nested tables of a name with dots in it."""
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from _assignments(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}={value}"
 
 
 def _recall(path: Path) -> dict[str, Any]:

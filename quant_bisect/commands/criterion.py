@@ -12,6 +12,7 @@ from pathlib import Path
 from quant_bisect.data import LABELS, Feed
 from quant_bisect.data.inputs import CLASS_LABEL, LABEL, Input
 from quant_bisect.data.labels import Table
+from quant_bisect.data.processor import Processor
 from quant_bisect.data.python import Named
 from quant_bisect.data.sources import Data, Samples, open_samples
 from quant_bisect.data.vocabulary import read_vocabulary
@@ -98,15 +99,23 @@ class Criterion:
             metric = Custom(self.metric, [*(head.name for head in heads), *pair.discrete_outputs])
         return Objective(layouts, self.distance, metric, by_task=True)
 
-    def samples(self, data: Data, inputs: Sequence[Input]) -> Samples:
+    def samples(
+        self, data: Data, inputs: Sequence[Input], processor: Processor | None = None
+    ) -> Samples:
         """With their labels, from the table or else from the data."""
         if self.table:
-            return open_samples(data, inputs).labelled(self.table)
-        samples = open_samples(data, [*inputs, self.label])
+            return open_samples(data, inputs, processor).labelled(self.table)
+        samples = open_samples(data, [*inputs, self.label], processor)
         needed = isinstance(self.metric, Metric)
         return replace(samples, feeds=self._all_labelled(samples)) if needed else samples
 
-    def other_samples(self, data: Data, inputs: Sequence[Input], labels: StrPath | None) -> Samples:
+    def other_samples(
+        self,
+        data: Data,
+        inputs: Sequence[Input],
+        labels: StrPath | None,
+        processor: Processor | None = None,
+    ) -> Samples:
         """Those of `--eval-data`. The table of `--data` serves them only if it names them.
 
         Files are read through once now, so that bad values are refused before a search.
@@ -114,11 +123,12 @@ class Criterion:
         table = None if labels is None else Table.read(Path(labels))
         on_disk = isinstance(data, str | os.PathLike)
         if table is None and self.table and on_disk:
-            table = self.table if self.table.by_name(open_samples(data, inputs).names) else None
+            names = open_samples(data, inputs, processor).names
+            table = self.table if self.table.by_name(names) else None
         own = replace(self, table=table)
-        if on_disk and (samples := own.samples(data, inputs)).count:
+        if on_disk and ((samples := own.samples(data, inputs, processor)).count or processor):
             deque(samples, maxlen=0)
-        return own.samples(data, inputs)
+        return own.samples(data, inputs, processor)
 
     def notices(self, task: TaskScore | None) -> list[str]:
         """What the lack of a figure means."""

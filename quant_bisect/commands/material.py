@@ -7,11 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from quant_bisect.commands.criterion import Criterion
+from quant_bisect.commands.feedback import with_state
 from quant_bisect.commands.setup import Setup
 from quant_bisect.commands.subject import Subject, find_samples
 from quant_bisect.data import Feed
-from quant_bisect.data.sources import Data, Samples
+from quant_bisect.data.processor import Processor
+from quant_bisect.data.sources import Data, Samples, shares_processor
 from quant_bisect.data.split import Split, fingerprint, split
+from quant_bisect.data.state import Feedback
 from quant_bisect.errors import InputError
 from quant_bisect.files import StrPath
 from quant_bisect.graph.model import Graph
@@ -54,9 +57,13 @@ class Material:
             raise InputError(f"Scales can only be fitted to real samples. Run: {command}")
         if given.eval_data is None:
             return cls(source, None)
-        return cls(
-            source, criterion.other_samples(given.eval_data, graph.inputs, given.eval_labels)
+        feedback = Feedback.of(setup.state, graph.inputs, graph.outputs)
+        shared = shares_processor(source.source or (), given.eval_data)
+        processor = Processor.of(setup.processor) if shared else None
+        extra = criterion.other_samples(
+            given.eval_data, feedback.inputs, given.eval_labels, processor
         )
+        return cls(source, with_state(extra, feedback, graph.path, setup))
 
     @property
     def extra_files(self) -> tuple[Path, ...]:

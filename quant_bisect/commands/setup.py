@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypedDict
 
+from quant_bisect.data.processor import Prepare
 from quant_bisect.files import StrPath
 from quant_bisect.runtime.sessions import Runtime
 
@@ -14,7 +15,7 @@ from quant_bisect.runtime.sessions import Runtime
 class Shared(TypedDict, total=False):
     """The fields of `Setup`, as the keyword arguments of a command."""
 
-    processor: str | None
+    processor: StrPath | Prepare | None
     state: Mapping[str, str]
     custom_ops: Sequence[StrPath]
     threads: int | None
@@ -24,7 +25,8 @@ class Shared(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Setup:
-    processor: str | None = None
+    processor: StrPath | Prepare | None = None
+    """A name on Hugging Face or its folder, `file.py:function`, or a function."""
     state: Mapping[str, str] = field(default_factory=dict)
     """For each input that holds state, the output that is fed back into it."""
     custom_ops: Sequence[StrPath] = ()
@@ -41,7 +43,7 @@ class Setup:
     def flags(self) -> tuple[tuple[str, str], ...]:
         """Those without which another command would not see the same model and samples."""
         given = {
-            "--processor": self.processor if isinstance(self.processor, str) else "",
+            "--processor": "" if callable(self.processor) else str(self.processor or ""),
             "--state": ",".join(f"{name}={output}" for name, output in self.state.items()),
             "--custom-ops": ",".join(map(str, self.libraries)),
         }

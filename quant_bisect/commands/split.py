@@ -1,6 +1,6 @@
 """`qbisect split`: one cut, with an INT8 head for an NPU and a float tail."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
@@ -20,7 +20,7 @@ from quant_bisect.commands.subject import (
 from quant_bisect.commands.twin import make_twin
 from quant_bisect.data import Feed
 from quant_bisect.data.sources import Data
-from quant_bisect.data.split import fingerprint
+from quant_bisect.data.split import draw, fingerprint
 from quant_bisect.errors import InputError, listing
 from quant_bisect.files import StrPath, staged
 from quant_bisect.graph.halves import HEAD, TAIL, Cut, possible_cuts
@@ -88,7 +88,7 @@ def split(
 
     The head is the longest whose final outputs pass the gate; or it ends `at` a block; or before
     the first probe whose cosine is under `threshold`. Each sample costs about half a run of the
-    float model for each cut. The samples are held in memory.
+    float model for each cut. A bounded pool of samples is drawn by `seed`.
     """
     setup = Setup(**shared)
     _check_rule(at, threshold)
@@ -117,7 +117,7 @@ def split(
         pair = pair_up(reference, twin, outputs)
         cuts = _cuts(pair, pair_up(reference, twin) if outputs else pair)
         asked = None if at is None else _named(cuts, at)
-        feeds = _unseen(pair, list(source), notices)
+        feeds = _unseen(pair, source, seed, notices)
         trials = CutTrials(runtime, pair, cuts, feeds)
         progress.stage("Tracing", len(feeds) * len(pair.probes))
         measured, _ = measure_probes(runtime, pair, pair.probes, feeds, progress)
@@ -186,17 +186,30 @@ def _named(cuts: Sequence[Cut], at: str) -> Cut:
     raise InputError(f"--at {at!r} is not a place to cut. Choose from: {labels}.")
 
 
-def _unseen(pair: Pair, feeds: list[Feed], notices: list[str]) -> list[Feed]:
+def _unseen(pair: Pair, source: Iterable[Feed], seed: int, notices: list[str]) -> list[Feed]:
     """As in the gate, samples that the twin was fitted on are left out, if any others remain."""
-    seen = fitted_on(pair.twin.proto)
-    unseen = [feed for feed in feeds if fingerprint(pair.for_twin(feed)) not in seen]
-    if not unseen:
+    seen, others = fitted_on(pair.twin.proto), 0
+    fitted: dict[str, Feed] = {}
+
+    def unseen() -> Iterator[Feed]:
+        nonlocal others
+        for feed in source:
+            if (mark := fingerprint(pair.for_twin(feed))) in seen:
+                fitted[mark] = feed
+            else:
+                others += 1
+                yield feed
+        if not others:
+            yield from fitted.values()
+
+    feeds = list(draw(unseen(), seed).values())
+    if not others:
         notices.append("The twin was fitted on all these samples, so the figures are in-sample.")
-    elif len(unseen) < len(feeds):
-        notices.append(
-            f"The twin was fitted on {len(feeds) - len(unseen)} more, which are left out."
-        )
-    return unseen or feeds
+    elif fitted:
+        notices.append(f"The twin was fitted on {len(fitted)} more, which are left out.")
+    if len(feeds) < others:
+        notices.append(f"{len(feeds)} distinct samples were drawn from {others}.")
+    return feeds
 
 
 def _meeting(

@@ -1,7 +1,7 @@
 """Work out which models and which data a command is about."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
@@ -9,8 +9,11 @@ from pathlib import Path
 
 from quant_bisect.commands import WORKDIR
 from quant_bisect.commands.criterion import UNLABELLED, Criterion
+from quant_bisect.commands.feedback import with_state
 from quant_bisect.commands.setup import Setup
+from quant_bisect.data.processor import Processor
 from quant_bisect.data.sources import Data, Samples, data_beside, open_samples
+from quant_bisect.data.state import Feedback
 from quant_bisect.errors import InputError, listing
 from quant_bisect.files import StrPath, check_output, digest, newest_first, sha256
 from quant_bisect.graph.model import Graph
@@ -66,8 +69,7 @@ class Subject:
             words += ["--data", path_argument(self.data)]
         if self.outputs:
             words += ["--outputs", ",".join(self.outputs)]
-        for flag, value in self.flags + self.judging * (name not in _WITHOUT_OBJECTIVE):
-            words += [f"{flag}={value}"] if value.startswith("-") else [flag, value]
+        words += _words(self.flags + self.judging * (name not in _WITHOUT_OBJECTIVE))
         return shlex.join([*words, *options])
 
     def free_name(self, word: str) -> Path:
@@ -89,7 +91,7 @@ class Subject:
         if violations(quantized):
             return self.command("recalibrate", "--target", "tensorrt", quantized=quantized.path)
         dynamic = any(spec.dynamic for spec in quantized.inputs)
-        data = ["--data", path_argument(self.data)] if dynamic and self.data else []
+        data = _words([("--data", self.data), *self.flags]) if dynamic and self.data else []
         return shlex.join(["qbisect", "build", path_argument(quantized.path), *data])
 
 
@@ -109,6 +111,11 @@ def blind_spots(reference: Graph, twin: Graph | None) -> list[str]:
             "these operators are seen, and nothing inside them is edited."
         )
     return notices
+
+
+def _words(flags: Iterable[tuple[str, str]]) -> Iterator[str]:
+    for flag, value in flags:
+        yield from [f"{flag}={value}"] if value.startswith("-") else [flag, value]
 
 
 def path_argument(path: StrPath) -> str:
@@ -184,7 +191,10 @@ def find_samples(
     """The data that was given, or else what lies beside the model. A `criterion` adds labels."""
     if limit is not None and limit < 1:
         raise InputError(f"The number of samples must be at least 1, not {limit}.")
+    feedback = Feedback.of(setup.state, reference.inputs, reference.outputs)
     source = find_data(reference) if data is None else data
     if source is None:
         return None
-    return (criterion.samples if criterion else open_samples)(source, reference.inputs).first(limit)
+    opened = criterion.samples if criterion else open_samples
+    samples = opened(source, feedback.inputs, Processor.of(setup.processor))
+    return with_state(samples, feedback, reference.path, setup).first(limit)

@@ -1,13 +1,16 @@
 """Read samples out of .npy and .npz files one at a time, however many a file stacks."""
 
+import lzma
 import math
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cache
 from io import BytesIO
 from pathlib import Path
+from tokenize import TokenError
 from typing import IO, Any
 
 import numpy as np
@@ -20,6 +23,12 @@ from quant_bisect.metrics import Array
 
 SAMPLE_LIMIT = 2**31
 """The most bytes in one array of one sample."""
+UNPACKED_LIMIT = 2**31
+"""The most bytes that the compressed arrays of one file unpack to."""
+FORTRAN_LIMIT = 2**28
+"""The most bytes in an array in Fortran order, which has to be read whole."""
+_DAMAGE = (OSError, EOFError, ValueError, RuntimeError, SyntaxError, TokenError)
+_ZIP_DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError)
 
 
 @dataclass(frozen=True)
@@ -35,14 +44,33 @@ class Stack:
         return cls(array.shape, array.dtype, BytesIO(array.tobytes()).read)
 
     @classmethod
-    def parse(cls, stream: IO[bytes]) -> "Stack":
+    def parse(cls, stream: IO[bytes], size: int, where: str) -> "Stack":
+        """Only the header is read now. `size` is that of the whole stream."""
         old = npy.read_magic(stream) == (1, 0)
         header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
         shape, fortran_order, dtype = header(stream)
-        if fortran_order:
-            stream.seek(0)
-            return cls.of(npy.read_array(stream, allow_pickle=False))
-        return cls(shape, dtype, stream.read)
+        claimed, held = math.prod(shape) * dtype.itemsize, size - stream.tell()
+        if min(shape, default=0) < 0 or (claimed > held and not dtype.hasobject):
+            raise ValueError(f"a header claims {list(shape)} of {dtype}, in {held} bytes")
+        if not fortran_order:
+            return cls(shape, dtype, stream.read)
+        if claimed > FORTRAN_LIMIT:
+            raise InputError(
+                f"{where} holds over 256 MiB in Fortran order, which cannot be read a sample at a "
+                "time. Save numpy.ascontiguousarray(array)."
+            )
+
+        @cache
+        def whole() -> Stack:
+            return cls.of(np.frombuffer(stream.read(claimed), dtype).reshape(shape, order="F"))
+
+        return cls(shape, dtype, lambda count: whole().read(count))
+
+    def count(self, shape: Shape) -> int:
+        """How many samples of this shape it holds, even if they are empty."""
+        if 0 not in shape:
+            return math.prod(self.shape) // math.prod(shape)
+        return math.prod(filter(None, self.shape)) // math.prod(filter(None, shape))
 
     def take(self, shape: Shape) -> Array:
         size = math.prod(shape) * self.dtype.itemsize
@@ -60,6 +88,7 @@ class Batch:
     @classmethod
     def of(cls, stacks: Mapping[Input, Stack], where: str, *, stacked: bool) -> "Batch":
         columns, counts = [], {}
+        filled = any(math.prod(stack.shape) for spec, stack in stacks.items() if spec.name)
         for spec, stack in stacks.items():
             if spec == CLASS_LABEL:
                 continue
@@ -70,11 +99,12 @@ class Batch:
                 )
             if spec == LABEL:
                 continue
-            shape = spec.sample_shape(stack.shape, where, stacked=stacked)
+            no_rows = filled and stack.shape[:1] == (0,)
+            shape = spec.sample_shape(stack.shape, where, stacked=stacked and not no_rows)
             if math.prod(shape) * stack.dtype.itemsize > SAMPLE_LIMIT:
                 raise InputError(f"{where}: one sample of {spec.name} is over 2 GiB. Cut it up.")
             columns.append((spec, stack, shape))
-            counts[spec.name] = math.prod(stack.shape) // size if (size := math.prod(shape)) else 1
+            counts[spec.name] = stack.count(shape)
         if len(set(counts.values()) - {1}) > 1:
             found = listing(f"{count} of {name}" for name, count in counts.items())
             raise InputError(f"{where} holds {found}. Give every input as many samples.")
@@ -91,13 +121,15 @@ class Batch:
         return cls(where, columns, count)
 
     def __iter__(self) -> Iterator[Feed]:
-        """An input that was given once is repeated for every sample."""
+        """An input that was given once is repeated for every sample, unless it is a state."""
         feed: dict[str, Array] = {}
         for index in range(self.count):
             for spec, stack, shape in self.columns:
-                if index == 0 or math.prod(shape) < math.prod(stack.shape):
+                if index == 0 or stack.count(shape) > 1:
                     where = f"{self.where}, sample {index}" if self.count > 1 else self.where
                     feed[spec.name] = spec.cast(stack.take(shape), where)
+                elif spec.state:
+                    feed.pop(spec.name, None)
             yield dict(feed)
 
 
@@ -106,17 +138,29 @@ def open_batch(path: Path, inputs: Sequence[Input], *, stacked: bool) -> Iterato
     """Only the headers are read until the batch is iterated."""
     try:
         with ExitStack() as files:
-            if path.suffix.lower() == ".npy":
-                specs = assign([UNNAMED], inputs, str(path))
-                streams: dict[str, IO[bytes]] = {UNNAMED: files.enter_context(path.open("rb"))}
-            else:
-                archive = files.enter_context(zipfile.ZipFile(path))
-                members = {name.removesuffix(".npy"): name for name in archive.namelist()}
-                specs = assign(members, inputs, str(path))
-                streams = {key: files.enter_context(archive.open(members[key])) for key in specs}
-            stacks = {spec: Stack.parse(streams[key]) for key, spec in specs.items()}
+            stacks = _stacks(path, inputs, files)
             yield Batch.of(stacks, str(path), stacked=stacked)
-    except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+    except (*_DAMAGE, *_ZIP_DAMAGE) as error:
         raise InputError(
             f"{path} is not a complete NumPy file ({error}). Save it again with numpy.savez."
         ) from error
+
+
+def _stacks(path: Path, inputs: Sequence[Input], files: ExitStack) -> dict[Input, Stack]:
+    where = str(path)
+    if path.suffix.lower() == ".npy":
+        (spec,) = assign([UNNAMED], inputs, where).values()
+        return {spec: Stack.parse(files.enter_context(path.open("rb")), path.stat().st_size, where)}
+    archive = files.enter_context(zipfile.ZipFile(path))
+    members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+    used = {spec: members[key] for key, spec in assign(members, inputs, where).items()}
+    unpacked = sum(m.file_size for m in used.values() if m.compress_type != zipfile.ZIP_STORED)
+    if unpacked > UNPACKED_LIMIT:
+        raise InputError(
+            f"{path} would unpack to {unpacked / 2**30:.1f} GiB, and the limit for a compressed "
+            "file is 2 GiB. Save it with numpy.savez, or as a folder of smaller files."
+        )
+    return {
+        spec: Stack.parse(files.enter_context(archive.open(member)), member.file_size, where)
+        for spec, member in used.items()
+    }

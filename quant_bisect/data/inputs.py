@@ -23,6 +23,8 @@ class Input:
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int | None, ...] | None
+    state: bool = False
+    """If so, an output is fed back into it, and a sample need not give it."""
 
     def __str__(self) -> str:
         sizes = "..." if self.shape is None else ", ".join(str(n or "?") for n in self.shape)
@@ -85,20 +87,30 @@ CLASS_LABEL = Input(LABELS, np.dtype(int), None)
 """This asks for labels only if they are whole numbers, as many for each sample."""
 
 
+def without_labels(inputs: Sequence[Input]) -> list[Input]:
+    return [spec for spec in inputs if spec.name != LABELS]
+
+
+def required(inputs: Sequence[Input]) -> list[Input]:
+    """Those that every sample must give."""
+    return [spec for spec in without_labels(inputs) if not spec.state]
+
+
 def assign(names: Collection[str], inputs: Sequence[Input], where: str) -> dict[str, Input]:
     """Which of the named arrays goes to which input. Other arrays are ignored."""
     asked = [spec for spec in inputs if spec.name == LABELS]
-    inputs = [spec for spec in inputs if spec.name != LABELS]
+    inputs, needed = without_labels(inputs), required(inputs)
     spare = [
         key for key in _LABEL_KEYS if key in names and all(key != spec.name for spec in inputs)
     ]
     label = dict(zip(spare, asked, strict=False))
-    if all(spec.name in names for spec in inputs):
-        return {spec.name: spec for spec in inputs} | label
-    if len(inputs) == 1 and [name for name in names if name not in spare] == [UNNAMED]:
-        return {UNNAMED: inputs[0]} | label
+    if all(spec.name in names for spec in needed):
+        return {spec.name: spec for spec in inputs if spec.name in names} | label
+    if len(needed) == 1 and [name for name in names if name not in spare] == [UNNAMED]:
+        return {UNNAMED: needed[0]} | label
     held = "one unnamed array" if list(names) == [UNNAMED] else listing(names)
     raise InputError(
-        f"{where} holds {held}, but the model takes {listing(inputs)}. "
-        "Name each array after its input, in an .npz file or a dictionary."
+        f"{where} holds {held}, but the model takes {listing(needed)}. "
+        "Name each array after its input, in an .npz file or a dictionary. "
+        "An input that is fed from an output goes in --state."
     )

@@ -2,28 +2,25 @@
 
 from __future__ import annotations
 
-import csv
-import io
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import dropwhile
 from pathlib import Path, PureWindowsPath
-from typing import Any
 
 import numpy as np
 
-from quant_bisect.data.text import read_text
+from quant_bisect.data.sentences import TEXT_TITLES
+from quant_bisect.data.tables import read_rows
 from quant_bisect.errors import InputError, listing
 from quant_bisect.metrics import Array
 
 _TITLES = (
     ("label", "labels"),
     ("class", "target", "speaker", "transcript", "transcription"),
-    ("text", "sentence"),
+    TEXT_TITLES,
 )
 """What a column of labels may be called. Of several, the one from the earliest group is taken."""
-_NUMBER = r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?(E[-+]0[0-9])?"
+_NUMBER = r"-?(?!0\d)\d{1,15}(\.\d+)?(E[-+]0[0-9])?"
 
 Column = Sequence[str]
 
@@ -37,11 +34,13 @@ class Table:
 
     @classmethod
     def read(cls, path: Path) -> Table:
-        rows = _rows(path)
+        rows = read_rows(path, "labels")
         place, headed = _label_column(rows, path)
         columns = list(zip(*rows[headed:], strict=True))
         if not columns:
             raise InputError(f"{path} holds only a header. Give a row for each sample.")
+        if not any(columns[place]):
+            raise InputError(f"{path}: the column of labels is empty. Fill it in.")
         return cls(path, [_typed(cell) for cell in columns.pop(place)], columns)
 
     def by_name(self, names: Sequence[str]) -> list[Array] | None:
@@ -103,55 +102,6 @@ class Table:
         return self.labels[rows[0]]
 
 
-def _rows(path: Path) -> list[list[str]]:
-    """Of equal length, without the empty rows and columns, or a title above the table."""
-    try:
-        rows = _cells(read_text(path, "labels"), path)
-    except csv.Error as error:
-        raise InputError(f"{path} is not a table ({error}). Give a CSV or TSV file.") from error
-    if not rows:
-        raise InputError(f"{path} holds no labels. Give a row for each sample.")
-    if _is_table(rows):
-        rows = list(dropwhile(lambda row: _filled(row) < 2, rows))
-    used = sorted({place for row in rows for place, cell in enumerate(row) if cell})
-    if spilt := [row for row in rows if any(row[len(rows[0]) :])]:
-        raise InputError(
-            f"{path}: the row of {spilt[0][0][:40]!r} has more cells than the first. "
-            "Put quotes round text that holds the separator."
-        )
-    return [[row[place] if place < len(row) else "" for place in used] for row in rows]
-
-
-def _cells(text: str, path: Path) -> list[list[str]]:
-    """Excel puts semicolons in a CSV file wherever the comma is the decimal mark."""
-    separators = "\t;," if path.suffix.lower() == ".csv" else "\t"
-    tables = (_split(text, separator) for separator in separators[:-1])
-    return next(filter(_is_table, tables), None) or _split(text, separators[-1])
-
-
-def _split(text: str, separator: str) -> list[list[str]]:
-    """A spreadsheet encloses cells in quotes. Where they do not pair up, they are text."""
-
-    def cells(**dialect: Any) -> list[list[str]]:
-        rows = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, **dialect)
-        return [[cell.strip() for cell in row] for row in rows if "".join(row).strip()]
-
-    try:
-        return cells(strict=True)
-    except csv.Error:
-        return cells(quoting=csv.QUOTE_NONE)
-
-
-def _filled(row: Sequence[str]) -> int:
-    return sum(map(bool, row))
-
-
-def _is_table(rows: Sequence[Sequence[str]]) -> bool:
-    """Whether every row has several cells, but for a title."""
-    body = list(dropwhile(lambda row: _filled(row) < 2, rows))
-    return 2 * len(body) >= len(rows) > 0 and all(len(row) > 1 for row in body)
-
-
 def _label_column(rows: Sequence[Sequence[str]], path: Path) -> tuple[int, bool]:
     """Its place, and whether the first row is a header."""
     first = [cell.lower() for cell in rows[0]]
@@ -183,11 +133,12 @@ def _key(name: str) -> str:
 
 
 def _index(column: Column) -> dict[str, list[int]]:
-    """The rows of each file name, with its suffix and without."""
+    """The rows of each file name, with its suffix and without, and with each of its folders."""
     index: dict[str, list[int]] = {}
     for row, cell in enumerate(column):
         file = PureWindowsPath(cell)
-        for name in {file.name, file.stem}:
+        folders = ("".join(f"{part}/" for part in file.parts[n:-1]) for n in range(len(file.parts)))
+        for name in {folder + end for folder in folders for end in (file.name, file.stem)}:
             index.setdefault(_key(name), []).append(row)
     return index
 

@@ -1,8 +1,8 @@
 """Turn whatever `--data` names into a stream of feeds."""
 
 import os
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -12,11 +12,14 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from quant_bisect.data import LABELS, Feed
+from quant_bisect.data import LABELS, Feed, Piece, raw
 from quant_bisect.data.arrays import open_batch
-from quant_bisect.data.inputs import Input
+from quant_bisect.data.folders import Kind, files_in, in_order, kind_of, recordings, sample_names
+from quant_bisect.data.inputs import Input, required
 from quant_bisect.data.labels import Table
+from quant_bisect.data.processor import Processor
 from quant_bisect.data.python import Named, conform, iterate
+from quant_bisect.data.sentences import sentences
 from quant_bisect.errors import InputError
 from quant_bisect.files import StrPath
 
@@ -25,7 +28,11 @@ Data = StrPath | Iterable[Any]
 
 _ARRAYS = (".npy", ".npz")
 _TEST_SETS = "test_data_set_*"
-_FORMS = "an .npy or .npz file, a folder of them, or file.py:function"
+_RAW = (".raw",)
+_FORMS = (
+    "an .npy or .npz file, a folder of them, a list of .raw files, file.py:function, "
+    "or audio, images or text with --processor"
+)
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,8 @@ class Samples:
     synthetic: bool = False
     names: tuple[str, ...] = ()
     """The stem of each sample's file or folder, if each has its own."""
+    origins: int | None = None
+    """The number of files or lines that a processor is given. Each has one label."""
 
     def __iter__(self) -> Iterator[Feed]:
         empty = True
@@ -51,15 +60,18 @@ class Samples:
 
     def labelled(self, table: Table) -> "Samples":
         """Where the samples are known by now, so is a table that does not fit them."""
-        labels = table.of(self.names, self.count)
+        labels = table.of(self.names, self.origins or self.count)
 
         def feeds() -> Iterator[Feed]:
             count = 0
             for count, feed in enumerate(self, 1):
-                if count > len(labels):
+                row = feed.origin if self.origins and isinstance(feed, Piece) else count - 1
+                if row >= len(labels):
                     raise table.miscounted("more")
-                yield {**feed, LABELS: labels[count - 1]}
-            if count < len(labels):
+                labelled = copy(feed) if isinstance(feed, dict) else dict(feed)
+                labelled[LABELS] = labels[row]
+                yield labelled
+            if count < len(labels) and not self.origins:
                 raise table.miscounted(count)
 
         return replace(self, feeds=feeds(), files=(*self.files, table.path))
@@ -79,65 +91,136 @@ def data_beside(model: Path) -> Path | None:
     return model.parent if any(model.parent.glob(_TEST_SETS)) else None
 
 
-def open_samples(data: Data, inputs: Sequence[Input]) -> Samples:
+def _needs_processor(data: Data) -> bool:
+    """Whether it is none of the forms that give arrays."""
+    if not isinstance(data, str | os.PathLike) or _function(os.fspath(data)):
+        return False
+    if (path := Path(data)).is_dir():
+        return not (any(path.glob(_TEST_SETS)) or _prepared_files(path))
+    return path.suffix.lower() not in (*_ARRAYS, *_RAW) and not raw.is_list(path)
+
+
+def shares_processor(data: Data, other: Data) -> bool:
+    """Whether a processor that was named for `data` is also meant for `other`."""
+    return _needs_processor(other) or not _needs_processor(data)
+
+
+def open_samples(
+    data: Data, inputs: Sequence[Input], processor: Processor | None = None
+) -> Samples:
     """Headers are checked now, so that most bad data is refused before any model runs."""
-    if isinstance(data, Mapping | np.ndarray):
-        return Samples(conform([data], inputs, "the data", stacked=True))
     if not isinstance(data, str | os.PathLike):
+        _refuse(processor, "The data")
+        if isinstance(data, Mapping | np.ndarray):
+            return Samples(conform([data], inputs, "the data", stacked=True))
         count = len(data) if isinstance(data, Sequence) else None
         return Samples(conform(iterate(data), inputs, "the data"), count=count)
 
     source = os.fspath(data)
-    function = Named.parse(source)
+    function = _function(source)
     path = function.path if function else Path(source)
     if not path.exists():
         raise InputError(f"The data {path} does not exist. Give {_FORMS}.")
     if function:
-        feeds = conform(function.items(), inputs, source)
-        return Samples(feeds, source, files=(path,))
-    if path.is_dir():
-        return _folder(path, inputs)
-    if path.suffix.lower() not in _ARRAYS:
+        _refuse(processor, source)
+        return Samples(conform(function.items(), inputs, source), source, files=(path,))
+    if raw.is_list(path):
+        _refuse(processor, source)
+        listed = _raw(raw.listed_rows(path, inputs), source)
+        return replace(listed, files=(path, *listed.files))
+    if sets := in_order(path.glob(_TEST_SETS)):
+        _refuse(processor, source)
+        return _test_sets(sets, inputs, str(path))
+    if processor or _needs_processor(path):
+        return _processed(path, inputs, processor)
+    files, source = (_prepared_files(path), str(path)) if path.is_dir() else ([path], source)
+    if files[0].suffix.lower() in _RAW:
+        return _raw(raw.lone_rows(files, inputs), source)
+    return _arrays(files, inputs, source, stacked=not path.is_dir())
+
+
+def _function(source: str) -> Named | None:
+    """A file alone means its `load_data`, as in Polygraphy."""
+    return Named(Path(source), "load_data") if source.endswith(".py") else Named.parse(source)
+
+
+def _prepared_files(folder: Path) -> list[Path]:
+    arrays, headerless = files_in(folder, _ARRAYS), files_in(folder, _RAW)
+    return max(arrays, headerless, key=len)
+
+
+def _refuse(processor: Processor | None, source: str) -> None:
+    if processor:
+        raise InputError(
+            f"{source} gives arrays, which a processor does not take. Leave out --processor, or "
+            "give the files of audio, images or text."
+        )
+
+
+def _processed(path: Path, inputs: Sequence[Input], processor: Processor | None) -> Samples:
+    files = recordings(path) if path.is_dir() else [path]
+    kind = kind_of(files[0]) if files else None
+    if processor is None and kind:
+        raise InputError(
+            f"{path} holds {kind}, and how this model wants that prepared cannot be guessed. Give "
+            "--processor with the model's name on Hugging Face, or with FILE.py:FUNCTION."
+        )
+    if processor is None or not files:
         raise InputError(f"Cannot read samples from {path}. Give {_FORMS}.")
-    return _arrays([path], inputs, source, stacked=True)
+    counts = [sum(1 for _ in sentences(file)) if kind is Kind.TEXT else 1 for file in files]
+    return Samples(
+        processor.feeds(files, inputs),
+        str(path),
+        sum(counts) if processor.pretrained else None,
+        (*files, *processor.files),
+        names=sample_names(files, path) if set(counts) == {1} else (),
+        origins=sum(counts),
+    )
 
 
-def _folder(path: Path, inputs: Sequence[Input]) -> Samples:
-    if sets := _in_order(path.glob(_TEST_SETS)):
-        files = [_in_order(folder.glob("input_*.pb")) for folder in sets]
-        feeds = conform(([_tensor(file) for file in group] for group in files), inputs, str(path))
-        every = tuple(file for group in files for file in group)
-        return Samples(feeds, str(path), len(sets), every, names=tuple(s.name for s in sets))
-    arrays = [f for f in path.iterdir() if f.suffix.lower() in _ARRAYS and f.name[0] != "."]
-    if not arrays:
-        raise InputError(f"{path} holds no .npy or .npz file. Give {_FORMS}.")
-    return _arrays(_in_order(arrays), inputs, str(path), stacked=False)
+def _raw(rows: Sequence[raw.Row], source: str) -> Samples:
+    """A sample is named after its first file or, if those are alike, after that file's folder."""
+    firsts = [next(iter(row.values())) for row in rows]
+    choices = (tuple(file.stem for file in firsts), tuple(file.parent.name for file in firsts))
+    names = next((names for names in choices if len(set(names)) == len(rows)), ())
+    files = tuple(file for row in rows for file in row.values())
+    return Samples(raw.raw_feeds(rows), source, len(rows), files, names=names)
+
+
+def _test_sets(sets: Sequence[Path], inputs: Sequence[Input], source: str) -> Samples:
+    def item(group: Sequence[Path]) -> Any:
+        tensors = list(map(_tensor, group))
+        named = dict(tensors)
+        by_name = all(spec.name in named for spec in required(inputs))
+        return named if by_name else [values for _, values in tensors]
+
+    files = [in_order(folder.glob("input_*.pb")) for folder in sets]
+    every = tuple(file for group in files for file in group)
+    feeds = conform(map(item, files), inputs, source)
+    return Samples(feeds, source, len(sets), every, names=tuple(s.name for s in sets))
 
 
 def _arrays(files: list[Path], inputs: Sequence[Input], source: str, *, stacked: bool) -> Samples:
     def feeds() -> Iterator[Feed]:
-        for file in files:
+        for origin, file in enumerate(files):
             with open_batch(file, inputs, stacked=stacked) as batch:
-                yield from batch
+                for index, feed in enumerate(batch):
+                    yield Piece(feed, origin, starts=index == 0 and not one_each)
 
     counts = []
     for file in files:
         with open_batch(file, inputs, stacked=stacked) as batch:
             counts.append(batch.count)
-    names = tuple(file.stem for file in files) if set(counts) == {1} else ()
+    one_each = set(counts) == {1}
+    names = tuple(file.stem for file in files) if one_each else ()
     return Samples(feeds(), source, sum(counts), tuple(files), names=names)
 
 
-def _tensor(path: Path) -> Any:
+def _tensor(path: Path) -> tuple[str, Any]:
     try:
         tensor = onnx.load_tensor(path)
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             raise ValueError("its values lie in another file")
-        return onnx.numpy_helper.to_array(tensor)
+        return tensor.name or path.name, onnx.numpy_helper.to_array(tensor)
     except (OSError, DecodeError, TypeError, ValueError) as error:
         raise InputError(f"{path} is not an ONNX tensor ({error}). Save it again.") from error
-
-
-def _in_order(paths: Iterable[Path]) -> list[Path]:
-    """Sorted so that 2 comes before 10."""
-    return sorted(paths, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), path.name))

@@ -44,7 +44,7 @@ class Split:
 
 def split(samples: Iterable[Feed], seed: int, *, report: bool = True) -> Split:
     """Half fit, a quarter choose, a quarter report. Under 8, those that fit also choose."""
-    pool = _draw(samples, seed)
+    pool = [feed for _, feed in sorted(draw(samples, seed).items())]
     if len(pool) == 1:
         return Split(pool, pool, pool if report else [], in_sample=report)
     quarter = len(pool) // 4
@@ -64,9 +64,9 @@ def fingerprint(feed: Feed) -> str:
     return digest.hexdigest()[:16]
 
 
-def _draw(samples: Iterable[Feed], seed: int) -> list[Feed]:
-    """A bounded random subset, in random order. A repeated sample is taken once, so that it cannot
-    be on both sides of the split."""
+def draw(samples: Iterable[Feed], seed: int) -> dict[bytes, Feed]:
+    """A bounded random subset, each under a random rank. A repeated sample is taken once, so that
+    it cannot be on both sides of a split."""
     pool: dict[bytes, Feed] = {}
     size = 0
     for feed in filter(_has_values, samples):
@@ -78,7 +78,7 @@ def _draw(samples: Iterable[Feed], seed: int) -> list[Feed]:
             size -= size_of(pool.pop(max(pool)))
     if not pool:
         raise InputError("Every sample is empty. Give samples that hold values.")
-    return [pool[rank] for rank in sorted(pool)]
+    return pool
 
 
 def _has_values(feed: Feed) -> bool:

@@ -60,8 +60,10 @@ def _from_json(text: str, path: Path) -> list[str]:
 
 
 def _from_lines(text: str, path: Path) -> list[str]:
-    """A token on each line, or a token and its index. A line of spaces is the space."""
-    lines = text.rstrip("\n").split("\n")
+    """A token on each line, or a token and its index. A line of spaces is the space, unless it
+    trails a list that has one."""
+    spaced = any(line.startswith(_DELIMITERS) for line in text.rstrip().split("\n"))
+    lines = text.rstrip(None if spaced else "\n").split("\n")
     indexed = [re.fullmatch(r"(.*)[ \t]([0-9]{1,9})\s*", line) for line in lines if line.strip()]
     if all(indexed):
         return _in_order(((m[1].strip() or " ", int(m[2])) for m in indexed if m), path)

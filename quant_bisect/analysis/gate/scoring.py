@@ -11,6 +11,7 @@ from quant_bisect.analysis.gate.limits import Check, Limits, OutputLimits
 from quant_bisect.analysis.gate.tally import Tallies, Task
 from quant_bisect.data import Feed
 from quant_bisect.data.split import fingerprint
+from quant_bisect.data.state import Step
 from quant_bisect.errors import InputError
 from quant_bisect.graph.pair import Pair
 from quant_bisect.graph.provenance import fitted_on
@@ -26,6 +27,7 @@ from quant_bisect.runtime.sessions import RunError, Runtime, Session
 
 TRACED = 4
 """How many samples are kept for a trace."""
+_Job = tuple[int, Feed, list[Array] | None]
 
 
 class Scoring(Tallies):
@@ -52,20 +54,29 @@ class Scoring(Tallies):
         keep: Collection[str],
         progress: Progress,
     ) -> None:
-        """Samples that the twin was fitted on are left out. Those in `keep` can be traced."""
+        """Samples that the twin was fitted on are left out. Those in `keep` can be traced.
+
+        A stateful twin runs on every sample in turn, on its own state.
+        """
         pair, seen = self._pair, fitted_on(self._pair.twin.proto)
         answers, shipped = Answers(runtime, pair), partial(shipped_outputs, pair, session)
 
-        def both(job: tuple[int, Feed]) -> tuple[int, Feed, Case, list[Array]]:
-            return *job, *next(runtime.abreast(map(answers.case, job[1:]), map(shipped, job[1:])))
+        drifting = _Drifting(pair, session)
 
-        def unseen() -> Iterator[tuple[int, Feed]]:
+        def both(job: _Job) -> tuple[int, Feed, Case, list[Array]]:
+            sample, feed, outputs = job
+            twin = map(shipped, [feed]) if outputs is None else iter([outputs])
+            return sample, feed, *next(runtime.abreast(map(answers.case, [feed]), twin))
+
+        def unseen() -> Iterator[_Job]:
             for sample, feed in enumerate(feeds):
-                self.read.append(fingerprint(pair.for_twin(feed)))
-                if self.read[-1] in seen:
+                mark = fingerprint(pair.for_twin(feed))
+                self.read.append(feed.history if isinstance(feed, Step) else mark)
+                outputs = drifting.outputs(feed) if isinstance(feed, Step) else None
+                if mark in seen:
                     progress.advance()
                 else:
-                    yield sample, feed
+                    yield sample, feed, outputs
 
         for sample, feed, case, outputs in runtime.map(both, unseen()):
             self.add(sample, case.reference, outputs)
@@ -122,6 +133,26 @@ class Scoring(Tallies):
         self._lowest = dict(sorted({**self._lowest, mark: feed}.items())[:TRACED])
         latest = self.distances[-1], sample, feed
         self._worst = sorted([*self._worst, latest], reverse=True)[:TRACED]
+
+
+class _Drifting:
+    """A twin that is fed its own outputs. After a run that fails, it gets the float state."""
+
+    def __init__(self, pair: Pair, session: Session) -> None:
+        self._pair, self._session = pair, session
+        ours, theirs = pair.reference.graph.outputs, pair.twin.outputs
+        self._names = theirs if set(ours) <= set(theirs) else ours
+        self._made: dict[str, Array] = {}
+
+    def outputs(self, step: Step) -> list[Array]:
+        made, self._made = self._made, {}
+        own = {name: made[output] for name, output in step.carried.items() if made}
+        return shipped_outputs(self._pair, self._run, {**step, **own})
+
+    def _run(self, feed: Feed) -> list[Array]:
+        results = self._session(feed)
+        self._made = dict(zip(self._names, results, strict=True))
+        return results
 
 
 def shipped_outputs(pair: Pair, session: Session, feed: Feed) -> list[Array]:
