@@ -120,6 +120,10 @@ def test_settings(cli, quantized):
     assert "4 samples" in cli("trace", "--samples", "4").out
     Path("qbisect.toml").write_text("sampels = 3")
     assert "Did you mean samples?" in cli("trace", code=2).err
+    Path("qbisect.toml").write_text('data = ""')
+    assert "data: it is empty" in cli("trace", code=2).err
+    Path("qbisect.toml").write_text(r'data = "sets\test.npz"')
+    assert "single quotes" in cli("trace", code=2).err
 
 
 def test_help_imports_nothing_heavy():

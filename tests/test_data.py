@@ -1,3 +1,5 @@
+import tracemalloc
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -5,6 +7,7 @@ import onnx
 import pytest
 
 from quant_bisect import InputError
+from quant_bisect.data import split as splitting
 from quant_bisect.data.inputs import Input
 from quant_bisect.data.sources import open_samples
 from quant_bisect.data.split import split
@@ -33,6 +36,14 @@ def script(body):
     return "feed.py:load"
 
 
+class Dataset:
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, index):
+        return X[index % len(X)], 7
+
+
 class Reader:
     def __init__(self):
         self.rows = iter(X)
@@ -54,6 +65,8 @@ FORMS = {
     "generator": lambda: script("def load():\n    for row in X: yield {'x': row[None]}"),
     "list of arrays": lambda: script("def load(): return list(X)"),
     "tuples with labels": lambda: [(row[None], 7) for row in X],
+    "polygraphy": lambda: script("def load_data(): yield from X").removesuffix(":load"),
+    "dataset": Dataset,
     "reader": Reader,
     "dictionary": lambda: {"x": X},
 }
@@ -90,6 +103,60 @@ def test_bad_arrays_are_refused(arrays, message):
     np.savez("d.npz", **arrays)
     with pytest.raises(InputError, match=message):
         list(open_samples("d.npz", FIXED))
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype", "safe"),
+    [
+        (np.float64([0.5, -np.inf]), "float32", True),
+        (np.int32([-7, 2**31 - 1]), "int64", True),
+        (np.int64([-7, 2**31 - 1]), "int32", True),
+        (np.int64([0, 1]), "bool", True),
+        (np.array([True, False]), "float32", True),
+        (np.int64([0, 2**31]), "int32", False),
+        (np.int64([0, -1]), "uint64", False),
+        (np.int64([0, 2]), "bool", False),
+        (np.float32([0, 1.5]), "int64", False),
+        (np.float32([0, 1e5]), "float16", False),
+        (np.complex64([0, 1j]), "float32", False),
+    ],
+)
+def test_a_cast_keeps_the_values_or_is_refused(values, dtype, safe):
+    samples = open_samples([values], [Input("x", np.dtype(dtype), (2,))])
+    if safe:
+        assert [(f["x"].dtype, f["x"].tolist()) for f in samples] == [(dtype, values.tolist())]
+    else:
+        with pytest.raises(InputError, match="cannot safely"):
+            list(samples)
+
+
+def test_an_archive_that_would_unpack_past_the_limit_is_refused_unread():
+    with zipfile.ZipFile("d.npz", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("x.npy", "never read")
+        archive.getinfo("x.npy").file_size = 3 * 2**30
+    with pytest.raises(InputError, match=r"would unpack to 3\.0 GiB, and the limit .* is 2 GiB"):
+        open_samples("d.npz", FIXED)
+
+
+@pytest.mark.parametrize("save", [np.save, np.savez, np.savez_compressed])
+def test_a_stacked_file_is_never_held(save):
+    rows = np.zeros((64, 2**14, 4), np.float32)
+    save("d", rows)
+    tracemalloc.start()
+    count = sum(1 for _ in open_samples(next(Path().glob("d.np?")), DYNAMIC))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert count == 64
+    assert peak < rows.nbytes / 4
+
+
+@pytest.mark.parametrize(("size", "kept"), [(1, 192), (4, 64), (16, 48), (64, 16), (512, 8)])
+def test_larger_samples_make_a_smaller_pool(size, kept, monkeypatch):
+    """With a byte for each MiB."""
+    limits = {count: most / 2**20 for count, most in splitting.POOL_LIMITS.items()}
+    monkeypatch.setattr(splitting, "POOL_LIMITS", limits)
+    feeds = ({"x": np.full(size, n, np.uint8)} for n in range(250))
+    assert len(splitting.draw(feeds, seed=0)) == kept
 
 
 @pytest.mark.parametrize("form", ["npy", "npz with labels"])
