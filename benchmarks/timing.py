@@ -12,7 +12,8 @@ class Cost:
     seconds: float
     megabytes: float
     stdout: str
-    code: int = 0
+    code: int
+    cpu_seconds: float
 
     def __str__(self):
         return f"{self.seconds:6.1f} s {self.megabytes:6.0f} MB"
@@ -28,7 +29,8 @@ def cost(*command, codes=(0,), cwd=None):
         _, status, usage = os.wait4(process.pid, 0)
     if (code := os.waitstatus_to_exitcode(status)) not in codes:
         sys.exit(f"{command} failed:\n{stdout}")
-    return Cost(time.perf_counter() - start, usage.ru_maxrss / 1024, stdout, code)
+    cpu_seconds = usage.ru_utime + usage.ru_stime
+    return Cost(time.perf_counter() - start, usage.ru_maxrss / 1024, stdout, code, cpu_seconds)
 
 
 def qbisect(*words, **options):
