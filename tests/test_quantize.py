@@ -1,6 +1,7 @@
 import json
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -10,9 +11,13 @@ from onnx.reference import ReferenceEvaluator
 
 import quant_bisect as qb
 from fixtures import small
+from quant_bisect.calib.blending import blended
 from quant_bisect.calib.calibrators import Calibrator, Method
 from quant_bisect.calib.observer import Watcher
 from quant_bisect.calib.statistics import Channels
+from quant_bisect.graph.groups import find_groups
+from quant_bisect.graph.reading import read
+from quant_bisect.graph.recipe import UNCHANGED
 from quant_bisect.targets.placement import Form
 from tests import oracle
 
@@ -231,6 +236,25 @@ def test_esc_beats_the_baselines_at_4_bits_and_repeats_with_its_seed(quantized):
     )
     qb.quantize(files.model, **scheme, calibrator="esc", evaluations=30, output="b.onnx")
     assert Path("a.onnx").read_bytes() == Path("b.onnx").read_bytes()
+
+
+def test_each_family_takes_the_grids_that_suit_it(quantized):
+    """The planted loss is each grid's distance from the one that is right for its family."""
+    groups = find_groups(read(quantized(small.transformer(1)).twin))
+    families, right = [groups[:4], groups[4:9], groups[9:]], [2.0, 0.5, 1.0]
+
+    def steps(recipe):
+        return [{recipe.encoding(g.members[0]).step for g in family} for family in families]
+
+    def measure(_, recipes, cases):
+        errors = [sum(abs(s - x) for (s,), x in zip(steps(r), right, strict=True)) for r in recipes]
+        return SimpleNamespace(total=np.outer(errors, np.ones(len(cases))))
+
+    recipes = [
+        UNCHANGED.then(e for g in groups for e in g.set_to(g.members[0].encoding.with_scale(step)))
+        for step in (0.5, 1.0, 2.0)
+    ]
+    assert steps(blended(recipes, families, measure, range(6))) == [{step} for step in right]
 
 
 def test_the_papers_recipe_moves_only_the_inputs_of_layers_and_norms(quantized):

@@ -9,7 +9,7 @@ import onnxruntime as ort
 import pytest
 
 from fixtures.peer import quantize_with_ort
-from quant_bisect import InputError
+from quant_bisect import InputError, trace
 from quant_bisect.commands.setup import Setup
 from quant_bisect.commands.subject import find_samples
 from quant_bisect.graph.reading import read
@@ -153,6 +153,14 @@ def test_the_silero_example_cuts_chunks_that_overlap():
     assert second == audio[448:1024].tolist()
     assert last == audio[960:].tolist() + [0] * 436
     assert [chunk["input"].shape for chunk in chunks("b.wav")] == [(1, 576)] * 4
+
+
+def test_silero_is_traced_with_no_twin(shared):
+    """onnxruntime aborts on a DQ that it can move up to the edge of a branch."""
+    pytest.importorskip("soundfile"), pytest.importorskip("soxr")
+    given = {"data": shared / "speech", "samples": 8, "processor": f"{EXAMPLE}:chunks"}
+    found = trace(shared / "models" / "silero_vad_fp32.onnx", state={"state": "stateN"}, **given)
+    assert [probe.label for probe in found.probes[-2:]] == ["FINAL:output", "FINAL:stateN"]
 
 
 def test_silero_gets_the_states_of_a_plain_loop(shared):

@@ -35,6 +35,7 @@ _QUANTIZED = (
     | {"MatMul", "Add", "Mul", "Softmax", "Sigmoid", "LeakyRelu", "Concat", "Where", "Pad"}
     | {"AveragePool", "GlobalAveragePool"}
 )
+_PROPAGATING = frozenset({"MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice"})
 INT8 = Encoding.unit(TensorProto.INT8)
 
 
@@ -51,7 +52,9 @@ def max_calibration(
     If `symmetric`, every zero point is 0 and biases and scalars stay float, as TensorRT needs.
     """
     nodes = [node for node in graph.operators if node.op in _QUANTIZED]
-    names = dict.fromkeys(n for node in nodes for n in _operands(node) if _is_float32(graph, n))
+    spared = _moved_into_subgraphs(graph)
+    operands = (name for node in nodes for name in _operands(node) if name not in spared)
+    names = dict.fromkeys(name for name in operands if _is_float32(graph, name))
     ranges = observe_ranges(
         runtime, graph, [n for n in names if n in graph.variables], feeds, progress
     )
@@ -109,6 +112,16 @@ def _operands(node: Node) -> list[str]:
     """The inputs that hold values, as opposed to shapes, indices or a bias, and the outputs."""
     count = 2 if node.op in _BIASED else 1 if node.op in _SAME_GRID | {"Pad"} else len(node.inputs)
     return [*node.inputs[:count], *node.outputs]
+
+
+def _moved_into_subgraphs(graph: Graph) -> set[str]:
+    """onnxruntime copies a DQ past a Squeeze or the like, and aborts if a subgraph reads that."""
+    captured = {name for node in graph.operators for name in node.reads if name not in node.inputs}
+    moved: set[str] = set()
+    for node in reversed(graph.operators):
+        if node.op in _PROPAGATING and (node.output in captured or node.output in moved):
+            moved.add(node.inputs[0])
+    return moved
 
 
 def _is_float32(graph: Graph, name: str) -> bool:

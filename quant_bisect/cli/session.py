@@ -1,20 +1,23 @@
 """What every command does around its API call: its arguments, progress, and the report files."""
 
+from __future__ import annotations
+
 import argparse
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from quant_bisect.cli.settings import Arguments
-from quant_bisect.commands.gate import GateResult
 from quant_bisect.errors import InputError
 from quant_bisect.files import check_output, write_json, write_text
 from quant_bisect.progress import SILENT, Progress
-from quant_bisect.report.document import Result, to_document
-from quant_bisect.report.gate import to_junit, to_markdown
 from quant_bisect.report.progress import TerminalProgress
 from quant_bisect.report.terminal import open_console, plain
+
+if TYPE_CHECKING:
+    from quant_bisect.report.document import Result
 
 _REPORTS = {"json": ".json", "html": ".html", "markdown": ".md", "junit": ".xml"}
 
@@ -48,16 +51,27 @@ class Session:
     def save(self, result: Result, inputs: Iterable[Path]) -> None:
         self._check_reports(list(inputs))
         for name, path in self._reports.items():
-            if name == "json":
-                write_json(path, to_document(self._args.command, result))
-            elif name == "html":
-                from quant_bisect.report.pages import Drawable, write_html
-
-                assert isinstance(result, Drawable)
-                write_html(result, path)
-            elif isinstance(result, GateResult):
-                write_text(path, to_markdown(result) if name == "markdown" else to_junit(result))
+            _write(name, path, self._args.command, result)
 
     def _check_reports(self, inputs: Iterable[Path]) -> None:
         for name, path in self._reports.items():
             check_output(path, inputs, _REPORTS[name])
+
+
+def _write(report: str, path: Path, command: str, result: Result) -> None:
+    """A report knows every command's result, so it is imported only if it is asked for."""
+    if report == "json":
+        from quant_bisect.report.document import to_document
+
+        write_json(path, to_document(command, result))
+    elif report == "html":
+        from quant_bisect.report.pages import Drawable, write_html
+
+        assert isinstance(result, Drawable)
+        write_html(result, path)
+    else:
+        from quant_bisect.commands.gate import GateResult
+        from quant_bisect.report.gate import to_junit, to_markdown
+
+        assert isinstance(result, GateResult)
+        write_text(path, to_markdown(result) if report == "markdown" else to_junit(result))

@@ -35,7 +35,7 @@ class Pretrained:
         except (ImportError, OSError) as error:
             raise InputError(
                 f"--processor {name} needs an extra ({error}). "
-                "Run: pip install 'qbisect[processors]'"
+                "Run: pip install transformers soundfile soxr pillow"
             ) from error
         auto = {
             Kind.AUDIO: "AutoFeatureExtractor",
