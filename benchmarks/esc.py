@@ -17,7 +17,13 @@ import quant_bisect as qb
 from benchmarks import scoring
 from benchmarks.models import MODELS, exported, labels, shuffled
 
-SIZES = {"wav2vec2": (8, 24), "whisper-tiny": (8, 24), "distilbert": (32, 300), "vit": (8, 50)}
+SIZES = {
+    "wav2vec2": (8, 24),
+    "conformer": (4, 12),
+    "whisper-tiny": (8, 24),
+    "distilbert": (32, 300),
+    "vit": (8, 50),
+}
 """The samples that fit, and those that score."""
 SCHEMES = {"W8A8": (8, 8), "W4A4": (4, 4), "W4A8": (4, 8)}
 PERCENTILES = (99.99, 99.999, 99.9999)
@@ -30,6 +36,7 @@ FIRST = {
     "paper": [{"preset": "paper"}],
     "our start": [{"calibrator": "esc", "evaluations": 0}],
     "ours": [{"calibrator": "esc", "evaluations": 33}],
+    "ours, with labels": [{"calibrator": "esc", "evaluations": 22, "objective": "task"}],
 }
 SECOND = {
     "MSE": [{"calibrator": "mse"}],
@@ -85,7 +92,9 @@ class Subject:
         ]
         weight_bits, activation_bits = SCHEMES[scheme]
         task = "accuracy" if self.task == "top-1" else self.objective
-        common = {"objective": task} if "preset" in options else {"tensors": "all"}
+        options = options if "preset" in options else {"tensors": "all", **options}
+        if "preset" in options or "objective" in options:
+            options = options | {"objective": task}
         start = time.process_time()
         result = qb.quantize(
             self.folder / "model.onnx",
@@ -96,7 +105,7 @@ class Subject:
             activation_bits=activation_bits,
             symmetric=True,
             workdir=self.folder / ".qbisect",
-            **common | options,
+            **options,
         )
         seconds, (found, error) = time.process_time() - start, self.judged(result.output)
         cosine = scoring.cosine(list(np.load(self.folder / "esc-expected.npz").values()), found)

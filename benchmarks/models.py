@@ -25,6 +25,7 @@ MODELS = {
     "whisper-small": Model("openai/whisper-small", "speech", 10, 100, "whisper"),
     "whisper-tiny": Model("openai/whisper-tiny", "speech", 10, 100, "whisper"),
     "wav2vec2": Model("facebook/wav2vec2-base-960h", "speech", 16, 100, "ctc"),
+    "conformer": Model("facebook/wav2vec2-conformer-rope-large-960h-ft", "speech", 8, 24, "ctc"),
     "distilbert": Model(
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "text", 32, 840, "top-1"
     ),

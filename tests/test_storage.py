@@ -34,6 +34,17 @@ def test_an_empty_recipe_writes_the_same_bytes(quantized, tmp_path):
     assert (tmp_path / "copy.onnx").read_bytes() == files.twin.read_bytes()
 
 
+@pytest.mark.parametrize("width", [24, 200])
+def test_streamed_weights_give_the_bytes_that_protobuf_would(width, tmp_path):
+    proto = small.transformer(1, width=width)
+    for tensor in proto.graph.initializer:
+        tensor.doc_string = "a field after the data"
+    proto.graph.doc_string = "a field after the initializers"
+    onnx.save(proto, tmp_path / "model.onnx")
+    storage.save(*storage.load(tmp_path / "model.onnx"), tmp_path / "copy.onnx")
+    assert (tmp_path / "copy.onnx").read_bytes() == proto.SerializeToString()
+
+
 def test_external_data_through_a_hub_cache(tmp_path):
     save_external(tmp_path / "blobs")
     (tmp_path / "snapshot").mkdir()

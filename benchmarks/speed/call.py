@@ -10,6 +10,7 @@ import onnx
 import onnxruntime as ort
 
 import quant_bisect
+from quant_bisect.analysis.gate.scoring import TRACED
 from quant_bisect.graph import ops, storage
 from quant_bisect.graph.flow import Flow
 from quant_bisect.graph.reading import read
@@ -54,13 +55,21 @@ def parts_of(source, shares):
 def needed(command, result):
     """For the jobs that do not search, however many they ran."""
     if command in ("trace", "gate"):
-        return result.samples, result.samples
+        traced = min(result.samples, TRACED) * (command == "gate" and not result.passed)
+        return [result.samples + traced] * 2
     if command == "quantize":
         return result.fitted + result.held_out, result.held_out
     if command == "split":
         tails, head = sum(1 - cut.npu_share for cut in result.cuts), result.chosen.npu_share
         return result.samples * (1 + tails + 1 - head), result.samples * (1 + head)
     return 0, 0
+
+
+def named_in_both(trace):
+    """For Polygraphy, which matches by name. A sum that absorbed a Relu has the Relu's."""
+    flow, theirs = Flow(read(trace.subject.model)), read(trace.subject.quantized).producer
+    options = ([p.tensor, *(r.output for r in flow.readers[p.tensor])] for p in trace.probes)
+    return [name for names in options for name in [n for n in names if n in theirs][:1]]
 
 
 def main(job):
@@ -71,7 +80,7 @@ def main(job):
     result = function(*models, **options)
     seconds = time.perf_counter() - start
     passes = np.sum(runs, axis=0).tolist() if runs else needed(command, result)
-    tensors = [probe.tensor for probe in result.probes] if command == "trace" else []
+    tensors = named_in_both(result) if command == "trace" else []
     print(json.dumps({"api": seconds, "passes": passes, "tensors": tensors}))
 
 

@@ -102,7 +102,7 @@ class Meter:
                 if spent.code:
                     break
         stopped = spent.code == TIMED_OUT
-        failed = bool(spent.code) and not stopped and "Difference exceeds" not in spent.stdout
+        failed = bool(spent.code) and not stopped and "Mismatched outputs" not in spent.stdout
         return {"seconds": seconds, "megabytes": megabytes, "stopped": stopped, "failed": failed}
 
     def _run(self, module, *words, cwd=None):

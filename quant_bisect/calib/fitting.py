@@ -160,7 +160,8 @@ class _Fitting:
             best = linked.best(left, FREE if span else WORTH_A_NODE, shift=shift)
         plain, chosen = linked.smoothings(NONE), linked.smoothings(best)
         for site, member in zip(sites, members, strict=True):
-            self._fits[site] = member.fit(plain, self._form), member.fit(chosen, self._form)
+            fit = member.fit(plain, self._form)
+            self._fits[site] = fit, fit if best == NONE else member.fit(chosen, self._form)
         if moves.noise and shift:
             rng = np.random.default_rng([self._observer.seed, layers[0].node.index])
             return Gauge(linked.with_noise(chosen.first, rng), tuple(sites), span)

@@ -29,7 +29,7 @@ from quant_bisect.runtime.sessions import Runtime
 
 ROWS = 256
 """Rows sampled for each consumer, over all the samples."""
-FEWEST_PICKS = 4
+FEWEST_PICKS, FILTERS = 4, 32
 _IDENTITY = helper.make_node("Identity", ["x"], ["y"])
 
 
@@ -200,8 +200,17 @@ def _band_width(conv: Node, kernel: Array) -> int:
 def _reading(site: _Site, sampled: Sequence[tuple[Rows, Bounds]]) -> Reading:
     extremes = [bounds for _, bounds in sampled]
     places = [place for place, name in enumerate(_names(site)) if name == site.tensor]
-    layer = site.node.proto if site.node else _IDENTITY
-    return Reading(layer, places, site.axis, _stacked([rows for rows, _ in sampled]), extremes)
+    layer, batches = site.node.proto if site.node else _IDENTITY, _stacked([r for r, _ in sampled])
+    if site.node and site.node.op == "Conv" and site.node.attribute("group", 1) == 1:
+        batches = [_with_few_filters(rows) for rows in batches]
+    return Reading(layer, places, site.axis, batches, extremes)
+
+
+def _with_few_filters(rows: Rows) -> Rows:
+    """A few rows of an image are still many positions, so some filters stand for all."""
+    image, *filters = rows.operands
+    stride = len(filters[0]) // FILTERS if image.ndim > 3 else 1
+    return Rows([image, *(np.ascontiguousarray(x[:: stride or 1]) for x in filters)], rows.weight)
 
 
 def _stacked(batches: Sequence[Rows]) -> Sequence[Rows]:

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -26,7 +27,8 @@ from quant_bisect.targets.placement import WEIGHTED, Form
 
 CLIPPING_WEIGHT = 8
 """At 8 bits, a rare large value matters more than the same squared error spread over many."""
-REACHES = 2 ** (np.arange(-15, 11) / 5)
+_PER_OCTAVE = 5
+REACHES = 2 ** (np.arange(-15, 11) / _PER_OCTAVE)
 """The ends of the ranges to try, as multiples of the extremes that were seen."""
 _AT_EXTREMES = 15
 _COLUMNS = 64
@@ -219,9 +221,9 @@ def _clipped(values: Array, end: Array, weights: Array) -> Array:
     ratios = values / end
     beyond = ratios > REACHES[0]
     ratios, weights = ratios[beyond], np.broadcast_to(weights * end**2, beyond.shape)[beyond]
-    bins = np.searchsorted(REACHES, ratios) - 1
+    bins = (_PER_OCTAVE * np.log2(ratios / REACHES[0])).astype(np.intp).clip(0, len(REACHES) - 1)
     count, total, squares = (
-        np.bincount(bins, weights * ratios**power, len(REACHES))[::-1].cumsum()[::-1]
-        for power in range(3)
+        np.bincount(bins, moment, len(REACHES))[::-1].cumsum()[::-1]
+        for moment in accumulate([weights, ratios, ratios], np.multiply)
     )
     return np.asarray(np.maximum(squares - 2 * REACHES * total + REACHES**2 * count, 0))

@@ -1,6 +1,7 @@
 """The `qbisect` command. Heavy libraries are imported only once a command runs."""
 
 import argparse
+import gc
 import io
 import os
 import sys
@@ -10,6 +11,9 @@ from enum import IntEnum
 
 from quant_bisect.cli import build, demo, diagnose, fix, gate, quantize, recalibrate, split, trace
 from quant_bisect.errors import InputError
+
+_OBJECTS_PER_COLLECTION = 100_000
+"""Modules and graphs are many small objects that stay, and need not be searched so often."""
 
 
 class Exit(IntEnum):
@@ -25,6 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     args = _parser().parse_args(argv)
     try:
         failed = args.run(args)

@@ -9,17 +9,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_models(parser)
     options.add_file(parser, "--output", "save the model with the guilty switched off")
     options.add_file(parser, "--html", "also write an offline page")
-    options.add_options(
-        parser,
-        "data",
-        "samples",
-        "outputs",
-        *options.OBJECTIVE,
-        "target",
-        "memory",
-        "seed",
-        *options.SETUP,
-    )
+    options.add_options(parser, *options.JUDGING, "target")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -25,21 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(f"--{name}", action="store_true", help=text)
     options.add_file(parser, "--recipe", "replay a saved recipe, which needs no data")
     options.add_file(parser, "--html", "also write an offline page")
-    options.add_options(
-        parser,
-        "data",
-        "eval_data",
-        "samples",
-        "outputs",
-        *options.OBJECTIVE,
-        "eval_labels",
-        "target",
-        "shapes",
-        "time_limit",
-        "memory",
-        "seed",
-        *options.SETUP,
-    )
+    options.add_options(parser, *options.FITTING, "target", "shapes", "time_limit")
 
 
 def run(args: argparse.Namespace) -> bool:

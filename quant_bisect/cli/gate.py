@@ -18,20 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_file(parser, "--junit", "also write the checks as JUnit XML")
     options.add_file(parser, "--html", "also write an offline page")
     options.add_options(
-        parser,
-        "data",
-        "samples",
-        "outputs",
-        "task",
-        "pool",
-        *options.OBJECTIVE,
-        "metric",
-        "baseline",
-        "regression",
-        "memory",
-        "seed",
-        "provider",
-        *options.SETUP,
+        parser, *options.JUDGING, "task", "pool", "metric", "baseline", "regression", "provider"
     )
 
 

@@ -142,11 +142,13 @@ OPTIONS = {
 }
 """By the name of the API's argument."""
 
-OBJECTIVE = ("objective", "labels", "vocabulary", "blank", "word_delimiter")
-"""The arguments of `Criterion.of`."""
-
 SETUP = ("processor", "state", "custom_ops", "threads", "jobs", "scheduler")
 """The fields of `Setup`."""
+
+RUNNING = ("data", "samples", "outputs", "seed", *SETUP)
+JUDGING = (*RUNNING, "objective", "labels", "vocabulary", "blank", "word_delimiter", "memory")
+FITTING = (*JUDGING, "eval_data", "eval_labels")
+CALIBRATING = ("calibrator", "percentile", "evaluations")
 
 SELECTORS = "L7, L7_attn, L6-L8, all, a glob on tensor names, or a list with commas"
 

@@ -30,21 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, text in _ADDITIONS.items():
         parser.add_argument(f"--{name}", action="store_true", help=text)
     parser.add_argument("--preset", choices=("paper",), help="ESC as arXiv 2603.08173 gives it")
-    options.add_options(
-        parser,
-        "calibrator",
-        "percentile",
-        "data",
-        "eval_data",
-        "samples",
-        "outputs",
-        *options.OBJECTIVE,
-        "eval_labels",
-        "evaluations",
-        "memory",
-        "seed",
-        *options.SETUP,
-    )
+    options.add_options(parser, *options.CALIBRATING, *options.FITTING)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -10,22 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--layers", default="all", help=f"{options.SELECTORS} (default: all)")
     options.add_file(parser, "--output", "default: MODEL.recal.onnx")
     options.add_file(parser, "--html", "also write an offline page")
-    options.add_options(
-        parser,
-        "data",
-        "eval_data",
-        "samples",
-        "outputs",
-        *options.OBJECTIVE,
-        "eval_labels",
-        "target",
-        "calibrator",
-        "percentile",
-        "evaluations",
-        "memory",
-        "seed",
-        *options.SETUP,
-    )
+    options.add_options(parser, *options.FITTING, "target", *options.CALIBRATING)
 
 
 def run(args: argparse.Namespace) -> None:

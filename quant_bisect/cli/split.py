@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         help="cut before the first block whose own cosine is under this",
     )
-    options.add_options(parser, "data", "samples", "outputs", "seed", *options.SETUP)
+    options.add_options(parser, *options.RUNNING)
 
 
 def run(args: argparse.Namespace) -> bool:

@@ -10,18 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--layers", help=f"zoom in to every tensor in: {options.SELECTORS}")
     parser.add_argument("--dump", metavar="DIR", help="compare the tensors that a device dumped")
     options.add_file(parser, "--html", "also write an offline page")
-    options.add_options(
-        parser,
-        "data",
-        "samples",
-        "per",
-        "outputs",
-        "target",
-        "memory",
-        "seed",
-        "provider",
-        *options.SETUP,
-    )
+    options.add_options(parser, *options.RUNNING, "per", "target", "memory", "provider")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -25,7 +25,7 @@ from quant_bisect.metrics.tokens import as_tokens
 from quant_bisect.progress import Progress
 from quant_bisect.runtime.chain import router
 from quant_bisect.runtime.evaluator import Evaluator
-from quant_bisect.runtime.reference import Accuracy, Answers, Case, measure_files
+from quant_bisect.runtime.reference import Accuracy, Answers, Case, measure_files, open_somehow
 from quant_bisect.runtime.sessions import Runtime
 
 TRIAL_TOKENS = 1024
@@ -144,15 +144,18 @@ class Bench:
                 files[keep[0]] = saving.enter_context(staged(keep[1]))
             for recipe, file in files.items():
                 write(pair.twin, recipe, file, fitted_on=self.fingerprints if recipe.edits else ())
-            if keep:
-                runtime.open_file(files[keep[0]])  # Nothing is kept that cannot be deployed.
-            cases, paths = Answers(runtime, pair).cases(feeds), list(files.values())
+            kept = files[keep[0]] if keep else None  # Nothing is kept that cannot be deployed.
+            sessions = [
+                runtime.open_file(file) if file is kept else open_somehow(runtime, file)
+                for file in files.values()
+            ]
+            cases = Answers(runtime, pair).cases(feeds)
             before = list(files).index(UNCHANGED) if UNCHANGED in files else None
             found, count = measure_files(
                 runtime,
                 pair,
                 self.objective,
-                paths,
+                sessions,
                 cases,
                 self.progress,
                 before=before,

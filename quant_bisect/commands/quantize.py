@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Unpack
 
@@ -24,7 +25,7 @@ from quant_bisect.commands.scheme import Scheme, Tensors
 from quant_bisect.commands.setup import Setup, Shared
 from quant_bisect.commands.subject import Subject, blind_spots
 from quant_bisect.data.sources import Data
-from quant_bisect.data.split import fingerprint
+from quant_bisect.data.split import Split, fingerprint
 from quant_bisect.errors import InputError, one_of
 from quant_bisect.files import StrPath
 from quant_bisect.graph.flow import Flow
@@ -32,7 +33,7 @@ from quant_bisect.graph.groups import find_groups
 from quant_bisect.graph.layers import layers_of
 from quant_bisect.graph.lowering import write
 from quant_bisect.graph.model import Graph
-from quant_bisect.graph.pair import pair_up
+from quant_bisect.graph.pair import Pair, pair_up
 from quant_bisect.graph.preparing import with_norms_folded, with_opset
 from quant_bisect.graph.provenance import fitted_on
 from quant_bisect.graph.reading import read
@@ -138,22 +139,12 @@ def quantize(
         )
         twin = _calibrated(observer, scheme, moves, Path(folder, path.name))
         pair = pair_up(graph, twin, outputs, any_weights=True)
-        searching = chosen.method is Method.ESC
-        bench = Bench.set_up(
-            runtime,
-            pair,
-            *((parts.fit, parts.choose) if searching and not preset else (pool, pool)),
-            least=min(paper.SAMPLES, len(pool)) if preset else 2,
-            batches=paper.SAMPLES if preset else 4 if searching else 1,
-            progress=progress,
-            criterion=criterion,
-            seed=seed,
-        )
+        bench = _bench(observer, pair, parts, criterion, chosen.method, paper_like=bool(named))
         evaluator = Evaluator(runtime, pair, bench.objective, memory)
         recipe, tried = UNCHANGED, 0
-        if preset:
+        if named:
             recipe, tried = paper.calibrate(evaluator, bench.fit[: paper.SAMPLES], seed, progress)
-        elif searching:
+        elif chosen.method is Method.ESC:
             recipe, tried = _searched(bench, evaluator, evaluations)
         report = material.report(pair, bench.held_out(parts.report), fitted_on(twin.proto))
         accuracies, held_out = bench.check([recipe], *report, (recipe, path))
@@ -215,6 +206,32 @@ def _calibrated(observer: Observer, scheme: Scheme, moves: Moves, path: Path) ->
     recipe = fit_design(observer, placement, moves).design.running(placement.kernels)
     write(flow.graph, recipe, path, fitted_on=map(fingerprint, observer.feeds))
     return read(path)
+
+
+def _bench(
+    observer: Observer,
+    pair: Pair,
+    parts: Split,
+    criterion: Criterion,
+    method: Method,
+    *,
+    paper_like: bool,
+) -> Bench:
+    set_up = partial(
+        Bench.set_up,
+        observer.runtime,
+        pair,
+        progress=observer.progress,
+        criterion=criterion,
+        seed=observer.seed,
+    )
+    pool = parts.pool
+    if paper_like:
+        return set_up(pool, pool, least=min(paper.SAMPLES, len(pool)), batches=paper.SAMPLES)
+    if method is Method.ESC:
+        return set_up(parts.fit, parts.choose, least=2, batches=4)
+    few = pool if criterion.metric else pool[:2]  # Nothing is tried, so these only scale the loss.
+    return set_up(few, few, least=2, batches=1)
 
 
 def _searched(bench: Bench, evaluator: Evaluator, evaluations: int) -> tuple[Recipe, int]:

@@ -15,7 +15,7 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 from quant_bisect.errors import InputError
 from quant_bisect.files import atomic, staged
 from quant_bisect.graph import wire
-from quant_bisect.graph.protos import inner_graphs
+from quant_bisect.graph.protos import copied, inner_graphs
 from quant_bisect.metrics import Array
 
 SINGLE_FILE_BYTES = 2**31 - 2**26
@@ -79,13 +79,10 @@ def load(path: Path) -> tuple[ModelProto, Storage]:
 
 
 def save(model: ModelProto, storage: Storage, path: Path) -> None:
-    """Write the model, which is modified on the way, with its weights."""
+    """Write the model, which is used up on the way, with its weights."""
     large = [(t, size) for t in tensors(model) if (size := _size(t)) > wire.INLINE_BYTES]
     if sum(size for _, size in large) <= SINGLE_FILE_BYTES:
-        for tensor in _external_tensors(model):
-            _embed(tensor, storage.raw(tensor).tobytes())
-        with atomic(path) as stream:
-            stream.write(model.SerializeToString())
+        _save_whole(model, storage, path)
         return
     with staged(path) as draft, atomic(draft) as stream, atomic(weights_file(draft)) as weights:
         for tensor, _ in large:
@@ -96,6 +93,21 @@ def save(model: ModelProto, storage: Storage, path: Path) -> None:
                 tensor.ClearField("raw_data")
                 _point(tensor, weights_file(path).name, offset, length)
         stream.write(model.SerializeToString())
+
+
+def _save_whole(model: ModelProto, storage: Storage, path: Path) -> None:
+    """The main graph's weights go from file to file, one at a time."""
+    outside = {}
+    for place, tensor in enumerate(model.graph.initializer):
+        if tensor.data_location == TensorProto.EXTERNAL:
+            outside[place] = copied(tensor)
+            _embed(tensor, b"")
+            tensor.ClearField("raw_data")
+    for tensor in _external_tensors(model):
+        _embed(tensor, storage.raw(tensor).tobytes())
+    with atomic(path) as stream:
+        for piece in wire.serialized(model, {place: _size(t) for place, t in outside.items()}):
+            stream.write(storage.raw(outside[piece]).data if isinstance(piece, int) else piece)
 
 
 def weights_file(path: Path) -> Path:

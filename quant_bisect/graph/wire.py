@@ -1,10 +1,12 @@
-"""Parse an ONNX file but leave its weights on disk.
+"""Parse and write an ONNX file, but leave its weights on disk.
 
 Protobuf would copy every weight into memory. Skipping the `raw_data` fields and pointing at them
 as external data makes loading cost the same for any size, and lets onnxruntime map the weights.
 """
 
+from collections.abc import Iterator, Mapping
 from mmap import mmap
+from typing import NamedTuple
 
 from google.protobuf.message import DecodeError, Message
 from onnx import GraphProto, ModelProto, TensorProto
@@ -15,6 +17,15 @@ INLINE_BYTES = 1024
 _VARINT, _DELIMITED = 0, 2
 _FIXED_WIDTH = {1: 8, 5: 4}
 Span = tuple[int, int]
+_Pieces = list[bytes | int]
+
+
+class _Field(NamedTuple):
+    number: int
+    kind: int
+    start: int
+    payload: int
+    end: int
 
 
 def parse(data: mmap) -> tuple[ModelProto, list[tuple[TensorProto, Span]]]:
@@ -31,10 +42,48 @@ def parse(data: mmap) -> tuple[ModelProto, list[tuple[TensorProto, Span]]]:
     return model, skipped
 
 
+def serialized(model: ModelProto, sizes: Mapping[int, int]) -> list[bytes | int]:
+    """The bytes that protobuf would give, in pieces. The initializers at the places in `sizes`
+    have no `raw_data`, and each one's place stands where that many bytes of it belong.
+
+    The model loses its graph.
+    """
+
+    def nested(message: Message, number: int, payloads: list[_Pieces]) -> _Pieces:
+        data = message.SerializeToString()
+        at = next((f.start for f in _fields(data, (0, len(data))) if f.number > number), len(data))
+        pieces: _Pieces = [data[:at]]
+        for payload in payloads:
+            length = sum(sizes[x] if isinstance(x, int) else len(x) for x in payload)
+            pieces += [_encoded(number << 3 | _DELIMITED) + _encoded(length), *payload]
+        return [*pieces, data[at:]]
+
+    tensors: list[_Pieces] = [
+        nested(tensor, TensorProto.RAW_DATA_FIELD_NUMBER, [[place]])
+        if place in sizes
+        else [tensor.SerializeToString()]
+        for place, tensor in enumerate(model.graph.initializer)
+    ]
+    model.graph.ClearField("initializer")
+    graph = nested(model.graph, GraphProto.INITIALIZER_FIELD_NUMBER, tensors)
+    model.ClearField("graph")
+    return nested(model, ModelProto.GRAPH_FIELD_NUMBER, [graph])
+
+
 def _merge_except(message: Message, data: mmap, span: Span, number: int) -> list[Span]:
     """Merge all the fields in `span` but one into the message. Returns that field's payloads."""
+    merged, payloads = span[0], []
+    for field in _fields(data, span):
+        if (field.number, field.kind) == (number, _DELIMITED):
+            message.MergeFromString(data[merged : field.start])
+            payloads.append((field.payload, field.end))
+            merged = field.end
+    message.MergeFromString(data[merged : span[1]])
+    return payloads
+
+
+def _fields(data: mmap | bytes, span: Span) -> Iterator[_Field]:
     position, end = span
-    merged, payloads = position, []
     while position < end:
         tag, payload = _varint(data, position)
         kind = tag & 7
@@ -47,16 +96,16 @@ def _merge_except(message: Message, data: mmap, span: Span, number: int) -> list
             after = payload + _FIXED_WIDTH.get(kind, end)
         if after > end or tag >> 3 == 0:
             raise DecodeError("a field runs past its message")
-        if (tag >> 3, kind) == (number, _DELIMITED):
-            message.MergeFromString(data[merged:position])
-            payloads.append((payload, after))
-            merged = after
+        yield _Field(tag >> 3, kind, position, payload, after)
         position = after
-    message.MergeFromString(data[merged:end])
-    return payloads
 
 
-def _varint(data: mmap, position: int) -> tuple[int, int]:
+def _encoded(value: int) -> bytes:
+    *more, last = (value >> shift & 0x7F for shift in range(0, value.bit_length() or 1, 7))
+    return bytes([*(part | 0x80 for part in more), last])
+
+
+def _varint(data: mmap | bytes, position: int) -> tuple[int, int]:
     value = 0
     for index, byte in enumerate(data[position : position + 10]):
         value |= (byte & 0x7F) << 7 * index

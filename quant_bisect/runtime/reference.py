@@ -102,7 +102,7 @@ def measure_files(
     runtime: Runtime,
     pair: Pair,
     objective: Objective,
-    paths: Sequence[Path],
+    sessions: Sequence[Session],
     cases: Iterable[Case],
     progress: Progress,
     *,
@@ -113,7 +113,6 @@ def measure_files(
 
     Gains in the task metric are against the file at `before`.
     """
-    sessions = [open_somehow(runtime, path) for path in paths]
     places = [pair.twin.outputs.index(name) for name in judged_outputs(pair, objective)]
 
     def run(session: Session, case: Case) -> list[Array]:
@@ -133,7 +132,7 @@ def measure_files(
         progress.advance()
         return found, objective.marks(reference, *runs)
 
-    totals = [Accuracy([Similarity()] * len(pair.finals), 0.0)] * len(paths)
+    totals = [Accuracy([Similarity()] * len(pair.finals), 0.0)] * len(sessions)
     count, book = 0, MarkBook(objective.metric)
     for found, marks in runtime.map(judge, enumerate(cases)):
         count += 1
