@@ -27,7 +27,7 @@ PAGES = {
 RUN_ELSEWHERE = {
     "--provider": "needs another build of onnxruntime",
     "--scheduler": "test_cluster.py starts the scheduler",
-    "whisper/": "benchmarks/walkthrough.py runs it",
+    "walkthrough": "benchmarks/walkthrough.py runs it",
 }
 
 
@@ -100,7 +100,7 @@ def speech(example, shared):
 @pytest.mark.parametrize("example", blocks("sh", "^qbisect "))
 def test_a_shell_example(example, request, capsys):
     for mark, reason in RUN_ELSEWHERE.items():
-        if mark in example:
+        if mark in example + request.node.name:
             pytest.skip(reason)
     lay_out(example, request)
     for line in re.split(r"\n|&&", example.replace("\\\n", " ")):
