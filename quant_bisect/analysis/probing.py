@@ -86,7 +86,7 @@ def measure_probes(
 
     totals: defaultdict[Probe, Similarity] = defaultdict(Similarity)
     count = 0
-    for found in runtime.map(compare_sample, enumerate(feeds)):
+    for found in runtime.spread(compare_sample, enumerate(feeds)):
         count += 1
         for probe, similarity in found.items():
             totals[probe] += similarity

@@ -70,7 +70,8 @@ class Observer:
             self.progress.advance()
             return found
 
-        for found in self.runtime.map(reduce, enumerate(self.feeds)):
+        arrays = (array for feed in self.feeds for array in feed.values())
+        for found in self.runtime.spread(reduce, enumerate(self.feeds), arrays):
             statistics.add(found)
         if self.cache:
             self.cache.store(key, statistics)

@@ -119,6 +119,8 @@ def gate(
     subject = Subject.of(reference, twin, source, outputs, setup, criterion)
     if engine:
         _check_engine(engine, baseline or save_baseline or by_block or provider)
+        if setup.scheduler is not None:
+            raise InputError("An engine runs on this machine's GPU. Leave out --scheduler.")
         subject = replace(subject, quantized=engine, files=(*subject.files, engine))
     old = None if baseline is None else Baseline.load(Path(baseline))
     keep = None if save_baseline is None else Path(save_baseline)

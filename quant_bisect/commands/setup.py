@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypedDict
 
 from quant_bisect.data.processor import Prepare
+from quant_bisect.errors import InputError
 from quant_bisect.files import StrPath
 from quant_bisect.runtime.sessions import Runtime
 
@@ -50,7 +51,19 @@ class Setup:
         return tuple((flag, value) for flag, value in given.items() if value)
 
     def runtime(self, provider: str | None = None) -> Runtime:
-        return Runtime(self.threads, provider, lanes=self.jobs, libraries=self.libraries)
+        if self.scheduler is None:
+            return Runtime(self.threads, provider, lanes=self.jobs, libraries=self.libraries)
+        if not (isinstance(self.scheduler, str) and self.scheduler.strip()):
+            raise InputError(f"--scheduler is {self.scheduler!r}. Give tcp://HOST:PORT.")
+        if provider is not None:
+            raise InputError("Workers run on their CPUs. Leave out --provider or --scheduler.")
+        try:
+            from quant_bisect.runtime.cluster import Cluster
+        except ImportError as error:
+            raise InputError(
+                f"--scheduler needs Dask ({error}). Run: pip install 'qbisect[dask]'"
+            ) from error
+        return Cluster(self.scheduler, self.threads, lanes=self.jobs, libraries=self.libraries)
 
 
 PLAIN = Setup()

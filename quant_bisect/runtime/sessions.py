@@ -8,7 +8,9 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
 from functools import cache
+from numbers import Integral
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -25,6 +27,7 @@ Session = Callable[[Mapping[str, Any]], list[Any]]
 
 MOST_LANES = 4
 """Each lane holds the activations of one run, so their number bounds memory."""
+MOST_JOBS = 256
 MOST_THREADS_PER_LANE = 8
 _LITERAL = ("session.disable_quant_qdq", "session.disable_double_qdq_remover")
 _NOT_LITERAL = ["ConstantFolding", "ReluQuantRewrite", "ClipQuantRewrite"]
@@ -38,6 +41,19 @@ class RunError(InputError):
     """A model loads, but fails on a sample."""
 
 
+@dataclass(frozen=True)
+class FileSession:
+    """A whole file's session, with what it takes to open it elsewhere."""
+
+    runtime: Runtime
+    path: Path
+    literal: bool
+    run: Session
+
+    def __call__(self, feed: Mapping[str, Any]) -> list[Any]:
+        return self.run(feed)
+
+
 class Runtime:
     """Runs several samples or candidates at once, each on its share of the threads.
 
@@ -47,6 +63,9 @@ class Runtime:
     With a `provider`, whole files and `deployed` parts run on it, wholly and one at a time.
     """
 
+    remote = False
+    """Whether `spread` runs in other processes."""
+
     def __init__(
         self,
         threads: int | None = None,
@@ -55,6 +74,8 @@ class Runtime:
         lanes: int | None = None,
         libraries: Sequence[Path] = (),
     ) -> None:
+        if lanes is not None and not (isinstance(lanes, Integral) and 1 <= lanes <= MOST_JOBS):
+            raise InputError(f"--jobs is {lanes!r}. Give a whole number from 1 to {MOST_JOBS}.")
         self.provider = CPU if provider is None else Provider.parse(provider)
         self._device = threading.Semaphore()
         cores = threads or _cores()
@@ -86,6 +107,17 @@ class Runtime:
         finally:
             wait([future for future in pending if not future.cancel()])
 
+    def spread(
+        self, work: Callable[[T], R], items: Iterable[T], resident: Iterable[object] = ()
+    ) -> Iterator[R]:
+        """Like `map`, for work that a cluster may do: it changes nothing but its progress, and its
+        results compare by value. `resident` names arrays and edits that later work uses again."""
+        return self.map(work, items)
+
+    def width(self) -> int:
+        """How many items `spread` works on at once."""
+        return self.lanes
+
     def abreast(self, first: Iterator[T], second: Iterator[R]) -> Iterator[tuple[T, R]]:
         """Like zip, but both advance at once, so that a lone sample still fills two lanes."""
         while True:
@@ -116,7 +148,7 @@ class Runtime:
     def open_file(self, path: Path, *, literal: bool = False) -> Session:
         """A session for a whole file, by default optimised as it will be when it is deployed."""
         if self.provider.is_cpu:
-            return self._on_cpu(path, literal=literal)
+            return FileSession(self, path, literal, self._on_cpu(path, literal=literal))
         return self._on_device(str(path), None, path, literal)
 
     def save_optimised(self, path: Path, copy: Path) -> None:

@@ -78,7 +78,7 @@ class Scoring(Tallies):
                 else:
                     yield sample, feed, outputs
 
-        for sample, feed, case, outputs in runtime.map(both, unseen()):
+        for sample, feed, case, outputs in runtime.spread(both, unseen()):
             self.add(sample, case.reference, outputs)
             self._keep(sample, feed, keep)
             progress.advance()
