@@ -14,16 +14,17 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from enum import Enum
 from functools import partial
+from hashlib import sha256
 from itertools import count
-from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import cloudpickle
 import numpy as np
+from onnx import TensorProto
 
 from quant_bisect import graph
 from quant_bisect.graph.recipe import Recipe
-from quant_bisect.graph.storage import Storage, load
+from quant_bisect.graph.storage import Storage, load, tensors
 from quant_bisect.metrics import Array
 from quant_bisect.metrics.custom import Custom
 from quant_bisect.metrics.objective import Objective
@@ -60,8 +61,8 @@ class Packer:
     spent: list[str] = field(default_factory=list)
     places: dict[int, tuple[Parcel, int]] = field(default_factory=dict)
     """By a resident's `id`."""
-    copies: dict[Path, str] = field(default_factory=dict)
-    """The latest name of each model file."""
+    weights: dict[bytes, tuple[tuple[Any, ...], TensorProto]] = field(default_factory=dict)
+    """By the digest of its bytes, each tensor in a file that was sent, after its `stored`."""
     _folders: dict[object, str] = field(default_factory=dict)
     _numbers: count[int] = field(default_factory=count)
 
@@ -79,17 +80,21 @@ class Packer:
         self._settle(new)
         return self.pack(work)
 
-    def folder(self, storage: Storage) -> str:
-        """Where workers have these files. One that is written again is sent again."""
+    def stored(self, storage: Storage) -> tuple[Any, ...]:
+        """The arguments of `Depot.storage`. Files that are written again are sent again."""
         key = storage.folder, *((f, f.stat().st_mtime_ns, f.stat().st_size) for f in storage.files)
+        names = [file.relative_to(storage.folder).as_posix() for file in storage.files]
+        folder = self._folders.get(key) or f"model-{next(self._numbers)}"
+        stored = folder, names, str(storage.path)
         if key not in self._folders:
-            folder = f"model-{next(self._numbers)}"
-            for file in storage.files:
-                self.copies[file] = f"{folder}/{file.relative_to(storage.folder).as_posix()}"
+            for file, name in zip(storage.files, names, strict=True):
                 with file.open("rb") as stream:
-                    self.send(self.copies[file], stream)
+                    self.send(f"{folder}/{name}", stream)
+            for tensor in tensors(load(storage.path)[0]):
+                if tensor.data_location == TensorProto.EXTERNAL:
+                    self.weights[sha256(storage.raw(tensor).data).digest()] = stored, tensor
             self._folders[key] = folder
-        return self._folders[key]
+        return stored
 
     def _settle(self, values: Iterable[object]) -> None:
         residents = {id(value): value for value in values if id(value) not in self.places}
@@ -122,8 +127,7 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, np.ndarray):
             return self._mapped(value)
         if isinstance(value, Storage):
-            files = [file.relative_to(value.folder).as_posix() for file in value.files]
-            return "storage", self._packer.folder(value), files, str(value.path)
+            return "storage", *self._packer.stored(value)
         if isinstance(value, Progress):
             self.progress = value
             return ("progress",)
@@ -152,11 +156,11 @@ class _Pickler(cloudpickle.Pickler):
         whole: Any = array
         while isinstance(whole.base, np.ndarray):
             whole = whole.base
-        if not (isinstance(whole, np.memmap) and whole.filename and array.size):
+        if whole.flags.writeable or whole.dtype != np.uint8 or whole.ndim != 1 or not array.size:
             return None
-        name = self._packer.copies.get(Path(whole.filename))
-        offset = whole.offset + array.ctypes.data - whole.ctypes.data
-        return ("mapped", name, offset, array.dtype, array.shape, array.strides) if name else None
+        known = self._packer.weights.get(sha256(whole.data).digest())
+        view = array.dtype, array.shape, array.ctypes.data - whole.ctypes.data, array.strides
+        return ("mapped", *known, *view) if known else None
 
 
 def _lock() -> threading.Lock:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+from onnx import TensorProto
 
 from quant_bisect.errors import InputError
 from quant_bisect.graph.storage import Storage
@@ -55,10 +56,15 @@ class Depot:
         return Storage(files[0], self._folder / folder, files)
 
     def mapped(
-        self, name: str, offset: int, dtype: Any, shape: Sequence[int], strides: Sequence[int]
+        self,
+        stored: tuple[Any, ...],
+        tensor: TensorProto,
+        dtype: Any,
+        shape: Sequence[int],
+        offset: int,
+        strides: Sequence[int],
     ) -> Array:
-        whole = np.memmap(self._folder / name, np.uint8, "r")
-        return np.ndarray(shape, dtype, whole, offset, strides)
+        return np.ndarray(shape, dtype, self.storage(*stored).raw(tensor), offset, strides)
 
     def runtime(self) -> Runtime:
         return self._runtime
