@@ -57,7 +57,7 @@ def test_a_scheduler_is_refused_where_none_can_be_used(files, cli, monkeypatch):
     def error(*words, address="tcp://127.0.0.1:0"):
         return cli(*words, "--scheduler", address, code=2).err
 
-    assert "qbisect[dask]" in error("trace", "model.onnx")
+    assert "pip install dask" in error("trace", "model.onnx")
     assert "Give tcp://" in error("trace", "model.onnx", address=" ")
     assert "Leave out --provider" in error("trace", "model.onnx", "--provider", "cpu")
     assert "Leave out --scheduler" in error("gate", "model.onnx", "model.engine")

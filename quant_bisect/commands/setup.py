@@ -61,7 +61,7 @@ class Setup:
             from quant_bisect.runtime.cluster import Cluster
         except ImportError as error:
             raise InputError(
-                f"--scheduler needs Dask ({error}). Run: pip install 'qbisect[dask]'"
+                f"--scheduler needs Dask ({error}). Run: pip install dask distributed"
             ) from error
         return Cluster(self.scheduler, self.threads, lanes=self.jobs, libraries=self.libraries)
 

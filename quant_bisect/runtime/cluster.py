@@ -127,7 +127,7 @@ class Cluster(Runtime):
             elif not isinstance(theirs, OSError):
                 raise InputError(
                     f"The worker {address} cannot import qbisect: {theirs}. "
-                    f"Install qbisect[dask] {versions()['qbisect']} on every worker."
+                    f"Install qbisect {versions()['qbisect']} on every worker."
                 )
         names = [f"library-{place}/{path.name}" for place, path in enumerate(libraries)]
         self._register("", Visit(self._name, versions(), names), lambda: self._name)

@@ -63,8 +63,8 @@ def _outliers(pair: Pair, charge: Charge, name: str) -> Evidence:
     others = f" More are born in {listing(blocks[1:])}." if blocks[1:] else ""
     text = (
         f"Outliers are born in {blocks[0]} (at {born_at}){carried}. In {name} they reach "
-        f"{spread.peak:.3g}, in channel{'s' * (len(channels) > 1)} {listing(channels, _SHOWN)} "
-        f"of {which}. Ordinary values lie "
+        f"{spread.peak:.3g}, in channel{'s' * (len(channels) > 1)} {listing(channels, _SHOWN)}, "
+        f"for {which}. Ordinary values lie "
         f"in [{low:.2g}, {high:.2g}] and have {_codes(suspect)} left.{others}"
     )
     numbers = {
