@@ -5,11 +5,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from onnxruntime.quantization import QuantFormat
 
 from fixtures import faults, mutations, small
 from fixtures.peer import quantize_with_ort
-from quant_bisect import InputError, diagnose
+from quant_bisect import diagnose
 from quant_bisect.analysis.diagnosis.bisection import Bisection
 from quant_bisect.analysis.diagnosis.conviction import accused
 from quant_bisect.analysis.diagnosis.saturation import kernels_at_risk
@@ -234,9 +233,3 @@ def test_the_damage_of_wiped_out_channels_is_measured(quantized):
     assert (
         0 < finding.damage < 1 - oracle.output_cosine(files.model, files.twin, files.feeds) + 1e-3
     )
-
-
-def test_a_qoperator_file_is_refused_and_not_misread(quantized):
-    files = quantized(small.plain_cnn(), quant_format=QuantFormat.QOperator)
-    with pytest.raises(InputError, match="QDQ format"):
-        diagnose(files.model)

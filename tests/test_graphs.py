@@ -4,12 +4,12 @@ import sys
 
 import numpy as np
 import onnx
-import onnxruntime as ort
 import pytest
 from onnx import helper
 
 import quant_bisect as qb
 from fixtures import forms, large, nested, small
+from fixtures.forms import fuse
 from fixtures.peer import quantize_with_ort
 from tests import oracle
 
@@ -105,10 +105,7 @@ def test_local_functions_are_seen_into(quantized):
 
 def test_fused_operators_keep_their_blocks(tmp_path):
     onnx.save(model := small.transformer(post_norm=True), "plain.onnx")
-    options = ort.SessionOptions()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-    options.optimized_model_filepath = "model.onnx"
-    ort.InferenceSession("plain.onnx", options)
+    fuse("plain.onnx", "model.onnx")
     assert "SkipLayerNormalization" in {node.op_type for node in onnx.load("model.onnx").graph.node}
     fixed = qb.fix("model.onnx", data=(feeds := small.samples(model, 8)))
     assert labels(qb.trace("model.onnx", fixed.output, data=feeds)) == [*BLOCKS, "FINAL"]
@@ -141,6 +138,155 @@ def test_a_library_of_custom_operators(cli):
     assert "--custom-ops" in cli("fix").out
     cli("gate", "model.onnx", "model.fixed.onnx", "--custom-ops", library)
     assert "NegPos" in {node.op_type for node in onnx.load("model.fixed.onnx").graph.node}
+
+
+def parsed(text, opset=17, **shapes):
+    """A model in ONNX's text, saved with random weights of these shapes; and samples for it."""
+    header = f'<ir_version: 10, opset_import: ["" : {opset}, "local" : 1]>'
+    model, rng = onnx.parser.parse_model(f"{header} g {text}"), np.random.default_rng(0)
+    for name, shape in shapes.items():
+        values = rng.standard_normal(shape, np.float32) / 4
+        model.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
+    onnx.save(model, "model.onnx")
+    return small.samples(model, 8)
+
+
+SQUARE = dict.fromkeys("ABC", (16, 16))
+CALLS = """(float[1,6,16] x) => (float[1,6,16] y) {{
+    a = local.F(x, A)  b = local.F(a, B)  y = MatMul(b, C) }}
+<domain: "local", opset_import: ["" : {}]>
+F <slope: float = 0.5> (v, w) => (o) {{
+    m = MatMul(v, w)  o = LeakyRelu<alpha: float = @slope>(m) }}"""
+
+
+@pytest.mark.parametrize("bits", [8, 16])
+def test_a_functions_default_attribute_holds(bits):
+    """16 bits raise the opset, which inlines by another path."""
+    feeds = parsed(CALLS.format(17), **SQUARE)
+    saved = qb.quantize("model.onnx", data=feeds, activation_bits=bits).output
+    assert oracle.output_cosine("model.onnx", saved, feeds) > 0.999
+
+
+def test_a_function_of_another_opset_is_said_to_be_left_out():
+    feeds = parsed(CALLS.format(16), **SQUARE)
+    assert any("(F) were left out" in text for text in qb.fix("model.onnx", data=feeds).notices)
+
+
+CHOICE = """(float[1,6,16] x) => (float[1,6,16] y) {{
+    a = MatMul(x, A)
+    {}
+    c = If(test) <then_branch = t () => (float[1,6,16] r) {{ [layer] r = MatMul(a, B) }},
+                  else_branch = e () => (float[1,6,16] r) {{ [layer] r = MatMul(a, C) }}>
+    y = MatMul(c, A)
+}}"""
+BY_SIGN = (
+    "s = ReduceMean<keepdims = 0>({})  z = Constant<value_float = 0.0>()  test = Greater(s, z)"
+)
+
+
+def test_branches_that_read_one_tensor_are_recalibrated_and_split():
+    feeds = parsed(CHOICE.format(BY_SIGN.format("x")), **SQUARE)
+    feeds = [{"x": f["x"] + (1 if n % 3 else -1)} for n, f in enumerate(feeds * 2)][3:]
+    twin = qb.quantize("model.onnx", data=feeds).output
+    saved = qb.recalibrate("model.onnx", twin, data=feeds, evaluations=0).output
+    assert oracle.output_cosine("model.onnx", saved, feeds) > 0.99
+    found = qb.split("model.onnx", data=feeds)
+    halves = oracle.run(found.tail, oracle.run(found.head, feeds[0]))["y"]
+    assert oracle.cosines(halves, oracle.run("model.onnx", feeds[0])["y"]).mean() > 0.99
+
+
+def test_a_twin_that_takes_another_branch_is_pointed_out():
+    parsed(CHOICE.format(BY_SIGN.format("x").replace("0.0", "9.0")), **SQUARE)
+    twin = qb.quantize("model.onnx", data=small.samples(onnx.load("model.onnx"), 8)).output
+    feeds = parsed(CHOICE.format(BY_SIGN.format("x").replace("0.0", "-9.0")), **SQUARE)
+    assert "takes another branch" in " ".join(qb.diagnose("model.onnx", twin, data=feeds).notices)
+
+
+def test_a_branch_that_cannot_run_does_not_count_against_the_goal():
+    feeds = parsed(CHOICE.format("test = Constant<value = bool {1}>()"), **SQUARE)
+    assert qb.fix("model.onnx", data=feeds).integer.weights == 1
+
+
+def test_the_tail_of_a_decoder_gives_its_cache_too():
+    feeds = parsed(
+        """(float[1,1,16] x, float[1,3,16] past) => (float[1,1,16] y, float[1,4,16] present) {
+        k = MatMul(x, A)  present = Concat<axis = 1>(past, k)
+        t = Transpose<perm = [0,2,1]>(present)
+        s = MatMul(x, t)  p = Softmax(s)  c = MatMul(p, present)  y = MatMul(c, B) }""",
+        **SQUARE,
+    )
+    found = qb.split("model.onnx", data=feeds, at="FINAL")
+    assert list(oracle.run(found.tail, oracle.run(found.head, feeds[0]))) == ["y", "present"]
+
+
+def test_a_convolution_that_is_fused_with_any_activation():
+    feeds = parsed(
+        """(float[1,8,4,4] x) => (float[1,8,4,4] y) <float low = {0}, float high = {1}> {
+        a = Conv(x, A)  b = LeakyRelu<alpha = 0.3>(a)  c = Conv(b, B)  d = Clip(c, low, high)
+        e = Conv(d, C)  f = HardSigmoid<alpha = 2.0>(e)  y = Conv(f, D) }""",
+        **dict.fromkeys("ABCD", (8, 8, 1, 1)),
+    )
+    quantize_with_ort("model.onnx", "twin.onnx", feeds)
+    fuse("model.onnx", "fused.onnx")
+    assert [node.op_type for node in onnx.load("fused.onnx").graph.node].count("FusedConv") == 3
+    assert min(p.cosine for p in qb.trace("fused.onnx", "twin.onnx", data=feeds).probes) > 0.99
+    fixed = qb.fix("fused.onnx", data=feeds)
+    assert oracle.output_cosine("model.onnx", fixed.output, feeds) > 0.999
+    assert fixed.integer.weights > 0.9
+
+
+def test_dynamic_recurrent_layers_are_matched_and_said_to_be_left_out():
+    feeds = parsed(
+        """(float[6,1,16] x) => (float[6,1,16] y) <int64[1] one = {1}> {
+        a = LSTM<hidden_size = 16>(x, A, B)  b = Squeeze(a, one)
+        c = LSTM<hidden_size = 16>(b, C, D)  d = Squeeze(c, one)  y = MatMul(d, E) }""",
+        **dict.fromkeys("ABCD", (1, 64, 16)),
+        E=(16, 16),
+    )
+    forms.dynamic("model.onnx", "model.int8.onnx", [])
+    found = qb.trace("model.onnx", data=feeds)
+    expected = oracle.output_cosine("model.onnx", "model.int8.onnx", feeds)
+    assert found.probes[-1].cosine == pytest.approx(expected, abs=1e-4)
+    assert "DynamicQuantizeLSTM" in found.notices[0]
+
+
+def test_an_fp16_overflow_that_the_cpu_hides():
+    feeds = parsed(
+        """(float[1,6,16] x) => (float[1,6,16] y) <float gain = {900}> {
+        a = MatMul(x, A)  b = Mul(a, gain)  square = Mul(b, b)  m = ReduceMean<axes = [-1]>(square)
+        s = Sqrt(m)  c = Div(b, s)  y = MatMul(c, B) }""",
+        **SQUARE,
+    )
+    forms.half("model.onnx", "model.int8.onnx", [])
+    assert oracle.run("model.onnx", feeds[0], ["m"])["m"].max() > np.finfo(np.float16).max
+    assert oracle.output_cosine("model.onnx", "model.int8.onnx", feeds) > 0.999
+    assert "holds square in FP16" in qb.trace("model.onnx", data=feeds).notices[0]
+    assert qb.diagnose("model.onnx", data=feeds).findings[0].tensors == ("square", "m")
+    assert [c.name for c in qb.gate("model.onnx", data=feeds).failures] == ["tensors beyond FP16"]
+
+
+def test_an_fp16_model_for_an_npu():
+    onnx.save(model := small.resnet(2), "model.onnx")
+    forms.half("model.onnx", "half.onnx", [], keep_io_types=False)
+    feeds = small.samples(model, 8)
+    saved = qb.fix("half.onnx", data=feeds, target="npu").output
+    found = oracle.run(saved, {"image": feeds[0]["image"].astype(np.float16)})["logits"]
+    assert oracle.cosines(found, oracle.run("model.onnx", feeds[0])["logits"]) > 0.995
+
+
+@pytest.mark.parametrize("change", ["opset", "fp16"])
+def test_a_change_to_the_whole_graph_keeps_its_notes(change):
+    text = "(float[1,6,16] x) => (float[1,6,16] y) { a = MatMul(x, A)  b = Tanh(a)  y = Mul(b, B) }"
+    feeds = parsed(text, 11 if change == "opset" else 17, A=(16, 16), B=(16,))
+    if change == "fp16":
+        forms.half("model.onnx", "model.onnx", [])
+    model = annotated(onnx.shape_inference.infer_shapes(onnx.load("model.onnx")))
+    for part in (*model.graph.initializer, *model.graph.value_info):
+        part.doc_string = part.name
+    onnx.save(model, "model.onnx")
+    graph = onnx.load(qb.fix("model.onnx", data=feeds).output).graph
+    assert {"B", "b"} <= {part.doc_string for part in (*graph.initializer, *graph.value_info)}
+    assert next(node for node in graph.node if node.op_type == "Tanh").metadata_props
 
 
 def annotated(model):

@@ -12,6 +12,7 @@ from quant_bisect.commands.criterion import Criterion
 from quant_bisect.data import LABELS
 from quant_bisect.data.inputs import Input
 from quant_bisect.data.processor import Processor
+from quant_bisect.data.sentences import sentences
 from quant_bisect.data.sources import open_samples
 from tests.test_cli import next_command
 
@@ -104,7 +105,7 @@ def test_a_processor_that_does_not_fit_is_refused(data, processor, message):
 def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     write({"s.txt": "good"})
-    with pytest.raises(InputError, match=r"qbisect\[processors\]"):
+    with pytest.raises(InputError, match="pip install transformers"):
         feeds("s.txt", "some/name")
 
 
@@ -226,3 +227,17 @@ def test_a_repositorys_code_is_never_run(saved):
     with pytest.raises(InputError, match="cannot be loaded for audio"):
         feeds(write_tone(16000), name)
     assert not Path("ran").exists()
+
+
+def test_quotes_in_a_tsv_file_do_not_swallow_rows():
+    Path("s.tsv").write_text('sentence\tlabel\n"I told him.\t1\nHe sat.\t0\nHe left."\t1\n')
+    assert list(sentences(Path("s.tsv"))) == ['"I told him.', "He sat.", 'He left."']
+
+
+def test_a_table_of_numbers_goes_whole_to_the_users_function():
+    Path("tables").mkdir()
+    for number in range(2):
+        np.savetxt(f"tables/{number}.csv", np.full((2, 3), number), delimiter=",")
+    processor = Processor(lambda path: np.loadtxt(path, delimiter=","))
+    feeds = open_samples("tables", [Input("x", np.dtype("f4"), (2, 3))], processor)
+    assert [feed["x"].sum() for feed in feeds] == [0, 6]

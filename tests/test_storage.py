@@ -72,6 +72,16 @@ def test_weights_outside_the_folder_are_not_read(tmp_path):
         read(path)
 
 
+@pytest.mark.parametrize("location", ["a\0b", "../secret", "/elsewhere/weights"])
+def test_the_default_of_a_function_cannot_lead_outside_either(location, tmp_path):
+    model, tensor = small.resnet(), onnx.TensorProto(data_location=onnx.TensorProto.EXTERNAL)
+    tensor.external_data.add(key="location", value=location)
+    model.functions.add(attribute_proto=[onnx.helper.make_attribute("value", tensor)])
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(InputError, match=r"outside its own folder|as no file is"):
+        read(tmp_path / "model.onnx")
+
+
 def test_every_truncation_is_refused(tmp_path):
     whole = small.plain_cnn().SerializeToString()
     for length in [0, *np.random.default_rng(0).integers(len(whole), size=60)]:

@@ -106,8 +106,10 @@ def _expected_extremes(readings: Sequence[Reading]) -> tuple[Bounds, float, floa
     A range fitted tightly to a few samples clips the next one, above all where a sample is a
     single row, as in a classifier's head. The spread of the samples' peaks says by how much.
     """
-    ends = np.array([reading.extremes for reading in readings])
-    low, high = ends[..., 0].min(axis=0), ends[..., 1].max(axis=0)
+    ends: dict[int, Bounds] = {}
+    for sample, seen in (item for reading in readings for item in reading.extremes.items()):
+        ends[sample] = ends.get(sample, seen).union(seen)
+    low, high = np.transpose([ends[sample] for sample in sorted(ends)])
     peaks = np.maximum(-low, high)
     spread = 2 * peaks.std() / peaks.max() if peaks.any() else 0
     growth = float(1 + spread + 0.5 / len(peaks))

@@ -51,8 +51,8 @@ class Reading:
     axis: int
     """The channel axis of its output."""
     batches: Sequence[Rows]
-    extremes: Sequence[Bounds]
-    """Of the whole tensor, in each sample."""
+    extremes: Mapping[int, Bounds]
+    """Of the whole tensor, in each sample that reaches the consumer."""
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ def read_groups(
         results = list(runtime.map(advance, enumerate(lives)))
         lives = [live for live, _ in results]
         for place, (group, site) in enumerate(stages[index]):
-            if reached := [found for _, sampled in results if (found := sampled[place])]:
+            if reached := {n: found for n, (_, x) in enumerate(results) if (found := x[place])}:
                 readings[group].append(_reading(site, reached))
         yield [(g, readings.pop(g)) for g in list(readings) if ends_at[g] == index]
 
@@ -197,10 +197,11 @@ def _band_width(conv: Node, kernel: Array) -> int:
     return int(math.ceil(reach / stride) * stride)
 
 
-def _reading(site: _Site, sampled: Sequence[tuple[Rows, Bounds]]) -> Reading:
-    extremes = [bounds for _, bounds in sampled]
+def _reading(site: _Site, sampled: Mapping[int, tuple[Rows, Bounds]]) -> Reading:
+    extremes = {sample: bounds for sample, (_, bounds) in sampled.items()}
     places = [place for place, name in enumerate(_names(site)) if name == site.tensor]
-    layer, batches = site.node.proto if site.node else _IDENTITY, _stacked([r for r, _ in sampled])
+    layer = site.node.proto if site.node else _IDENTITY
+    batches = _stacked([rows for rows, _ in sampled.values()])
     if site.node and site.node.op == "Conv" and site.node.attribute("group", 1) == 1:
         batches = [_with_few_filters(rows) for rows in batches]
     return Reading(layer, places, site.axis, batches, extremes)

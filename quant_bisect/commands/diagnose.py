@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Unpack
 
 from quant_bisect.analysis.diagnosis.degenerate import degenerate_faults
-from quant_bisect.analysis.diagnosis.findings import Cause, Fault, Picture, curing
+from quant_bisect.analysis.diagnosis.findings import Cause, Evidence, Fault, Picture, curing
 from quant_bisect.analysis.diagnosis.investigation import Investigation, Report, Trial
+from quant_bisect.analysis.diagnosis.mismatch import other_branches
 from quant_bisect.analysis.diagnosis.suspects import Suspect
+from quant_bisect.calib.overflow import OVERFLOW_SAMPLES, overflow_warning, overflowing_tensors
 from quant_bisect.commands import WORKDIR
 from quant_bisect.commands.advice import CURES, curing_command, nodes_to_exclude
 from quant_bisect.commands.bench import Bench, Score, by_branch
@@ -223,7 +225,24 @@ def _investigate(
     if not found.faults and (ruined := bench.ruined([*parts.report, *parts.pool])):
         bench, parts = replace(bench, fit=list(ruined)), Split((), (), list(ruined.values()), True)
         found = begin().run(bench.fit, bench.batch)
+    found = _with_what_trials_miss(bench, found)
     return found, _prove(bench, found.faults, parts, path, curves=curves)
+
+
+def _with_what_trials_miss(bench: Bench, found: Report) -> Report:
+    runtime, pair = bench.runtime, bench.pair
+    feeds = [pair.for_reference(case.feed) for case in bench.fit]
+    if peaks := overflowing_tensors(runtime, pair, feeds[:OVERFLOW_SAMPLES]):
+        evidence = Evidence(overflow_warning(peaks), {"peak": max(peaks.values())})
+        fault = Fault(Cause.GRAPH_MISMATCH, evidence, tensors=tuple(peaks))
+        found = replace(found, faults=[fault, *found.faults])
+    if strayed := other_branches(runtime, pair, feeds):
+        notice = (
+            f"On {strayed} of {len(feeds)} samples the twin takes another branch of an If than the "
+            "float model. Leave float all that its condition is computed from."
+        )
+        found = replace(found, notices=[*found.notices, notice])
+    return found
 
 
 def _prove(

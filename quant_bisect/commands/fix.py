@@ -213,7 +213,8 @@ def _save(repair: Repair, blueprint: Blueprint, plan: Plan, source: Graph, path:
     saved = read(path)
     if repair.wish.target is not Target.ORT:
         return _Saved(saved.storage.size, Integer.of(repair.work, plan.integer))
-    flow, shapes = Flow(saved), {name: value.shape for name, value in repair.feeds[0].items()}
+    flow = Flow(saved, saved.possible_branches)
+    shapes = {name: value.shape for name, value in repair.feeds[0].items()}
     integer = Integer.of(product_work(flow, shapes), integer_nodes(runtime, flow))
     return _Saved(saved.storage.size, integer)
 

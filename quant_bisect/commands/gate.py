@@ -15,11 +15,18 @@ from quant_bisect.analysis.gate.limits import Check, Limits
 from quant_bisect.analysis.gate.scoring import Scoring
 from quant_bisect.analysis.gate.tally import FEWEST_EMBEDDINGS, Task
 from quant_bisect.analysis.verdict import HEALTHY_COSINE
+from quant_bisect.calib.overflow import overflowing_tensors
 from quant_bisect.commands import WORKDIR
 from quant_bisect.commands.criterion import LABELS_UNUSED, Criterion
 from quant_bisect.commands.curves import Curve, trace_curve
 from quant_bisect.commands.setup import Setup, Shared
-from quant_bisect.commands.subject import Subject, blind_spots, find_samples, open_pair
+from quant_bisect.commands.subject import (
+    Subject,
+    blind_spots,
+    find_samples,
+    open_pair,
+    path_argument,
+)
 from quant_bisect.data.inputs import LABEL
 from quant_bisect.data.python import Named
 from quant_bisect.data.sources import Data, Samples
@@ -137,7 +144,7 @@ def gate(
         progress.stage("Running both models", source.count)
         scoring.run(runtime, session, source, old.traced if old else (), progress)
         scoring.finish(seed)
-        found = _Evidence(list(scoring.checks(rules)), old)
+        found = _Evidence([*scoring.checks(rules), *_overflow(runtime, pair, scoring)], old)
         if old or keep:
             found = found.compared(_measure(runtime, pair, scoring, task, pool), regression)
         if not engine and (not found.passed or by_block or curves or keep):
@@ -228,11 +235,18 @@ def _result(
         baseline_cosines={label: 1 - error for label, error in old.blocks.items()} if old else {},
         saved_baseline=saved,
         notices=tuple(notices),
-        next_command=_next(subject, pair, passed=passed),
+        next_command=_next(subject, pair, saved, passed=passed),
     )
 
 
-def _next(subject: Subject, pair: Pair, *, passed: bool) -> str:
+def _overflow(runtime: Runtime, pair: Pair, scoring: Scoring) -> Iterator[Check]:
+    if peaks := overflowing_tensors(runtime, pair, [*scoring.traceable(worst=False).values()]):
+        yield Check.up_to("tensors beyond FP16", "model", len(peaks), 0, listing(peaks, 1))
+
+
+def _next(subject: Subject, pair: Pair, saved: Path | None, *, passed: bool) -> str:
+    if saved and passed:
+        return subject.command("gate", "--baseline", path_argument(saved))
     if subject.quantized.suffix not in _ENGINES:
         return subject.towards_engine(pair.twin) if passed else subject.command("diagnose")
     if passed:

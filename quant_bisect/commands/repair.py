@@ -80,7 +80,8 @@ class Repair:
         spare = [] if parts.choose is parts.fit else parts.choose[len(bench.choose) :]
         feeds = [pair.for_twin(feed) for feed in (*parts.fit, *spare)]
         usual = sorted(feeds, key=size_of)[len(feeds) // 2]
-        work = product_work(pair.twin_flow, {name: value.shape for name, value in usual.items()})
+        shapes = {name: value.shape for name, value in usual.items()}
+        work = product_work(Flow(pair.twin, pair.twin.possible_branches), shapes)
         macs = sum(cost.macs or TOKENS_IF_UNKNOWN * cost.weights for cost in work.values())
         effort = Effort.of(macs, pace, wish.deadline)
         return cls(bench, feeds[: effort.samples], wish, effort, work)

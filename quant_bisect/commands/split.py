@@ -26,9 +26,9 @@ from quant_bisect.files import StrPath, staged
 from quant_bisect.graph.halves import HEAD, TAIL, Cut, possible_cuts
 from quant_bisect.graph.pair import Pair, Probe, pair_up
 from quant_bisect.graph.provenance import fitted_on
+from quant_bisect.graph.reading import read
 from quant_bisect.graph.work import layer_work, share
 from quant_bisect.progress import SILENT, Progress
-from quant_bisect.targets import Target
 
 
 @dataclass(frozen=True)
@@ -104,18 +104,13 @@ def split(
     notices = blind_spots(reference, twin)
     with setup.runtime() as runtime:
         if twin is None:
-            twin, source, notice = make_twin(
-                runtime,
-                reference,
-                source,
-                Path(workdir),
-                target=Target.ORT,
-                seed=seed,
-                progress=progress,
+            made, source, notice = make_twin(
+                runtime, read(reference.path), source, Path(workdir), seed=seed, progress=progress
             )
+            twin = read(made.path, branches=False)
             notices.append(notice)
         pair = pair_up(reference, twin, outputs)
-        cuts = _cuts(pair, pair_up(reference, twin) if outputs else pair)
+        cuts = _cuts(pair)
         asked = None if at is None else _named(cuts, at)
         feeds = _unseen(pair, source, seed, notices)
         trials = CutTrials(runtime, pair, cuts, feeds)
@@ -166,9 +161,10 @@ def _check_folder(folder: Path, subject: Subject) -> None:
         subject.check_output(path)
 
 
-def _cuts(pair: Pair, unfiltered: Pair) -> list[Cut]:
+def _cuts(pair: Pair) -> list[Cut]:
     """The tail gives every output, whether or not it is scored."""
-    outputs = {**unfiltered.outputs, **unfiltered.discrete_outputs}
+    varying = pair.reference.graph.variables
+    outputs = {ours: theirs for ours, theirs in pair.every_output.items() if ours in varying}
     if not pair.finals:
         raise InputError(
             f"{pair.reference.graph.path} has no floating-point output to judge a cut by. "

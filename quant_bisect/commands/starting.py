@@ -12,6 +12,8 @@ from quant_bisect.commands.blueprint import Blueprint
 from quant_bisect.commands.subject import open_models, open_pair
 from quant_bisect.errors import InputError, listing
 from quant_bisect.files import StrPath
+from quant_bisect.graph.flow import Flow
+from quant_bisect.graph.layers import layers_of
 from quant_bisect.graph.lowering import write
 from quant_bisect.graph.model import Graph
 from quant_bisect.graph.ops import OTHER_WIDTHS_OPSET, PER_CHANNEL_OPSET
@@ -47,7 +49,8 @@ class Start:
             write(given, UNCHANGED.switching_off(given.quantizers.values()), path)
             if has_half_weights(graph := read(path)):
                 to_single(graph, path := Path(folder, "single", path.name))
-            yield cls(given, twin, read(path), minimal)
+            layers_of(Flow(graph := read(path)), given.path)
+            yield cls(given, twin, graph, minimal)
 
     @property
     def source(self) -> Graph:

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, islice
 from pathlib import Path
 from typing import Literal, Unpack
 
 from quant_bisect.analysis.device import DeviceTensor, compare_dumps, dumpable
 from quant_bisect.analysis.probing import measure_probes, zoomed_probes
 from quant_bisect.analysis.verdict import Drop, Verdict, drops, first_large, judge, shortfalls
+from quant_bisect.calib.overflow import OVERFLOW_SAMPLES, overflow_warning, overflowing_tensors
 from quant_bisect.commands import WORKDIR
 from quant_bisect.commands.curves import ProbeResult
 from quant_bisect.commands.setup import Setup, Shared
@@ -124,6 +124,9 @@ def trace(
             dumps = open_dumps(Path(dump), dumpable(pair))
             device, source = _device(runtime, pair, dumps, source, progress)
             notices += _unused(dumps)
+        first, source = source.peeked(OVERFLOW_SAMPLES * twin.has_half)
+        if overflowing := overflowing_tensors(runtime, pair, first):
+            notices.append(overflow_warning(overflowing))
         progress.stage("Tracing", source.count and source.count * len(pair.probes))
         measured, count = measure_probes(
             runtime, pair, probes, source, progress, per_channel=per_channel
@@ -168,8 +171,7 @@ def _device(
     runtime: Runtime, pair: Pair, dumps: Dumps, source: Samples, progress: Progress
 ) -> tuple[DeviceResult, Samples]:
     """And the samples, whole again, though the first have been read."""
-    rest, needed = iter(source), max(dumps.samples) + 1
-    feeds = list(islice(rest, needed))
+    feeds, source = source.peeked(needed := max(dumps.samples) + 1)
     if len(feeds) < needed:
         raise InputError(
             f"{dumps.folder} holds sample {needed - 1}, counting from 0, but the data has only "
@@ -178,7 +180,7 @@ def _device(
     progress.stage("Comparing the dumps", len(dumps.samples))
     tensors = compare_dumps(runtime, pair, dumps, feeds, progress)
     fault = next((tensor.tensor for tensor in tensors if tensor.fault), None)
-    whole = replace(source, feeds=chain(feeds, rest), files=source.files + dumps.files)
+    whole = replace(source, files=source.files + dumps.files)
     return DeviceResult(dumps.folder, len(dumps.samples), tensors, fault), whole
 
 

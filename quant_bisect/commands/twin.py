@@ -31,7 +31,7 @@ def make_twin(
     samples: Samples,
     workdir: Path,
     *,
-    target: Target,
+    target: Target = Target.ORT,
     seed: int,
     progress: Progress,
 ) -> tuple[Graph, Samples, str]:

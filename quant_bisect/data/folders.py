@@ -58,7 +58,7 @@ def recordings(folder: Path) -> list[Path]:
     text = groups.pop(Kind.TEXT, [])
     others = [list(filter(_is_data, files)) for _, files in sorted(groups.items())]
     wordy = list(filter(holds_sentences, filter(_is_data, text)))
-    commonest = max([wordy, *others], key=len)
+    commonest = max([wordy, *others], key=len) or filter(_is_data, text)
     return in_order(commonest)
 
 

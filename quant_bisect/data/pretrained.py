@@ -76,7 +76,7 @@ class Pretrained:
         names = {spec.name: spec.name for spec in required(inputs)}
         if self._main in names:
             return names
-        known = {*self.tool.model_input_names, "attention_mask", "token_type_ids"}
+        known = {*self.tool.model_input_names, "attention_mask", "token_type_ids", "position_ids"}
         strangers = [name for name in names if name not in known]
         if len(strangers) != 1:
             raise self._unfit(listing(self.tool.model_input_names), inputs)
@@ -91,7 +91,7 @@ class Pretrained:
     def _tokens(self, text: str, main: Input) -> Mapping[str, Array]:
         length = main.shape[-1] if main.shape else None
         self.tool.pad_token = self.tool.pad_token or self.tool.eos_token
-        return self._call(
+        made = self._call(
             text,
             padding="max_length" if length else False,
             max_length=length,
@@ -99,6 +99,7 @@ class Pretrained:
             return_attention_mask=True,
             return_token_type_ids=True,
         )
+        return {"position_ids": np.maximum(made["attention_mask"].cumsum(-1) - 1, 0), **made}
 
     def _features(self, path: Path, main: Input, *, masked: bool) -> Mapping[str, Array]:
         """For a fixed length, the extractor pads or cuts. It counts in samples if it has a hop."""

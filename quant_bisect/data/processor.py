@@ -15,7 +15,7 @@ from quant_bisect.data.folders import Kind, kind_of
 from quant_bisect.data.inputs import Input
 from quant_bisect.data.pretrained import Pretrained
 from quant_bisect.data.python import Named, conform_item, guarded, user_code
-from quant_bisect.data.sentences import sentences
+from quant_bisect.data.sentences import holds_sentences, sentences
 from quant_bisect.errors import InputError
 from quant_bisect.files import StrPath
 
@@ -58,6 +58,16 @@ class Processor:
         tool = Pretrained.load(str(self.given), kind)
         return self._pieces(partial(tool.prepare, inputs=inputs), files, inputs)
 
+    def items(self, files: Sequence[Path]) -> Iterator[tuple[Path | str, str, bool]]:
+        """Each file or line, its place for a message, and whether it opens a text file. The user's
+        own function gets a table whole, if it has no column of text."""
+        for file in files:
+            if kind_of(file) is Kind.TEXT and (self.pretrained or holds_sentences(file)):
+                for index, line in enumerate(sentences(file)):
+                    yield line, f"{file}, sample {index}", index == 0
+            else:
+                yield file, str(file), False
+
     @property
     def _named(self) -> Named | None:
         return Named.parse(self.given) if isinstance(self.given, str) else None
@@ -75,7 +85,7 @@ class Processor:
     def _pieces(
         self, prepare: Prepare, files: Sequence[Path], inputs: Sequence[Input]
     ) -> Iterator[Feed]:
-        for origin, (item, where, first) in enumerate(_items(files)):
+        for origin, (item, where, first) in enumerate(self.items(files)):
             with user_code(self._home, where):
                 made = prepare(item)
             if made is None:
@@ -86,13 +96,3 @@ class Processor:
                 for feed in conform_item(part, inputs, where):
                     yield Piece(feed, origin, starts=starts)
                     starts = False
-
-
-def _items(files: Sequence[Path]) -> Iterator[tuple[Path | str, str, bool]]:
-    """Each file or line, its place for a message, and whether it opens a text file."""
-    for file in files:
-        if kind_of(file) is not Kind.TEXT:
-            yield file, str(file), False
-            continue
-        for index, line in enumerate(sentences(file)):
-            yield line, f"{file}, sample {index}", index == 0

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,11 @@ from google.protobuf.message import DecodeError
 
 from quant_bisect.data import LABELS, Feed, Piece, raw
 from quant_bisect.data.arrays import open_batch
-from quant_bisect.data.folders import Kind, files_in, in_order, kind_of, recordings, sample_names
+from quant_bisect.data.folders import files_in, in_order, kind_of, recordings, sample_names
 from quant_bisect.data.inputs import Input, required
 from quant_bisect.data.labels import Table
 from quant_bisect.data.processor import Processor
 from quant_bisect.data.python import Named, conform, iterate
-from quant_bisect.data.sentences import sentences
 from quant_bisect.errors import InputError
 from quant_bisect.files import StrPath
 
@@ -75,6 +74,12 @@ class Samples:
                 raise table.miscounted(count)
 
         return replace(self, feeds=feeds(), files=(*self.files, table.path))
+
+    def peeked(self, count: int) -> tuple[list[Feed], "Samples"]:
+        """The first few, and the samples whole again."""
+        rest = iter(self)
+        ahead = list(islice(rest, count))
+        return ahead, replace(self, feeds=chain(ahead, rest))
 
     def first(self, limit: int | None) -> "Samples":
         if limit is None:
@@ -167,7 +172,7 @@ def _processed(path: Path, inputs: Sequence[Input], processor: Processor | None)
         )
     if processor is None or not files:
         raise InputError(f"Cannot read samples from {path}. Give {_FORMS}.")
-    counts = [sum(1 for _ in sentences(file)) if kind is Kind.TEXT else 1 for file in files]
+    counts = [sum(1 for _ in processor.items([file])) for file in files]
     return Samples(
         processor.feeds(files, inputs),
         str(path),

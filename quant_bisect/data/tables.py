@@ -3,6 +3,7 @@
 import csv
 import io
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import dropwhile
 from pathlib import Path
 from typing import Any
@@ -42,16 +43,18 @@ def _cells(text: str, path: Path) -> list[list[str]]:
 
 
 def _split(text: str, separator: str) -> list[list[str]]:
-    """A spreadsheet encloses cells in quotes. Where they do not pair up, they are text."""
+    """A spreadsheet encloses cells in quotes. Where they do not pair up, or would swallow whole
+    rows of a TSV file, they are text."""
 
     def cells(**dialect: Any) -> list[list[str]]:
         rows = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, **dialect)
         return [[cell.strip() for cell in row] for row in rows if "".join(row).strip()]
 
-    try:
-        return cells(strict=True)
-    except csv.Error:
-        return cells(quoting=csv.QUOTE_NONE)
+    with suppress(csv.Error):
+        rows = cells(strict=True)
+        if not any("\t" in cell and "\n" in cell for row in rows for cell in row):
+            return rows
+    return cells(quoting=csv.QUOTE_NONE)
 
 
 def _filled(row: Sequence[str]) -> int:

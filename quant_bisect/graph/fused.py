@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 
+import numpy as np
 from onnx import helper
 
 from quant_bisect.graph import ops
 from quant_bisect.graph.draft import Draft
 from quant_bisect.graph.model import Node
 
-_PLAIN_ACTIVATIONS = (b"Relu", b"Sigmoid", b"Tanh")
+_PARAMETERS = {"LeakyRelu": ["alpha"], "HardSigmoid": ["alpha", "beta"], "Clip": ["min", "max"]}
+"""What a FusedConv's `activation_params` are."""
 
 
 def _sum_and_norm(draft: Draft, node: Node) -> None:
@@ -30,14 +32,24 @@ def _sum_and_norm(draft: Draft, node: Node) -> None:
 
 
 def _layer_and_activation(draft: Draft, node: Node) -> None:
-    if (activation := node.attribute("activation")) not in _PLAIN_ACTIVATIONS:
+    if not (activation := node.attribute("activation", b"").decode()):
         return
     result = draft.emit(node.op.removeprefix("Fused"), node.inputs[:3], f"{node.output}_linear")
     own = (a for a in node.proto.attribute if not a.name.startswith("activation"))
     draft.nodes[-1].attribute.extend(own)
     if node.input(3):
         result = draft.emit("Add", [result, node.inputs[3]], f"{node.output}_sum")
-    draft.nodes.append(helper.make_node(activation.decode(), [result], node.outputs))
+    names, values = _PARAMETERS.get(activation, ()), node.attribute("activation_params", ())
+    given = dict(zip(names, values, strict=False))
+    for name in ("alpha", "beta", "gamma"):
+        if (value := node.attribute(f"activation_{name}")) is not None:
+            given[name] = value
+    operands = [result]
+    if activation == "Clip" and draft.graph.opset >= ops.CLIP_OPERANDS_OPSET:
+        operands += [
+            draft.store(f"{result}_{n}", np.array(given.pop(n), np.float32)) for n in names
+        ]
+    draft.nodes.append(helper.make_node(activation, operands, node.outputs, **given))
 
 
 RULES: dict[str, Callable[[Draft, Node], None]] = {

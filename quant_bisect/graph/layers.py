@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
@@ -138,12 +139,14 @@ class Layer:
         return patches[picks].reshape(-1, self.fan_in * self.taps)
 
 
-def layers_of(flow: Flow) -> list[Layer]:
+def layers_of(flow: Flow, source: Path | None = None) -> list[Layer]:
+    """`source` is the user's file, if the graph was made from one."""
     if layers := list(find_layers(flow)):
         return layers
     raise InputError(
-        f"{flow.graph.path} has nothing to quantize: no Conv, nor an unscaled Gemm or MatMul of an "
-        "input by a float32 weight, outside Loop and Scan. Export it in float32, without those."
+        f"{source or flow.graph.path} has nothing to quantize: no Conv, nor an unscaled Gemm or "
+        "MatMul of an input by a float32 weight, outside Loop and Scan. Export it in float32, "
+        "without those."
     )
 
 

@@ -220,7 +220,7 @@ class _Lowering(Draft):
         clip = self._clip(quantizer)
         if clip == Bounds(0.0):
             proto = helper.make_node("Relu", [source], [result])
-        elif self.graph.opset < 11:
+        elif self.graph.opset < ops.CLIP_OPERANDS_OPSET:
             proto = helper.make_node("Clip", [source], [result], min=clip.low, max=clip.high)
         else:
             dtype = quantizer.encoding.scale.dtype

@@ -110,6 +110,10 @@ def _sketch(flow: Flow, layer: Node) -> tuple[int, Array | None]:
     values = graph.constant(graph.source(name))
     if values is None or not values.ndim:
         return 0, None
+    if layer.attribute("K"):  # Its weight is packed.
+        return layer.attribute("K") * layer.attribute("N"), None
+    if layer.op == "GatherBlockQuantized" and values.dtype == np.uint8:
+        return values.size * 8 // layer.attribute("bits", 4), None
     if ops.is_integer(layer.op) or (stored is None and values.dtype.kind in "iu"):
         return values.size, None
     scale, zero = stored.encoding.spread(values.shape) if stored else np.array([1.0, 0.0])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
 from enum import Enum
@@ -19,7 +19,8 @@ from quant_bisect.data.inputs import Input
 from quant_bisect.errors import InputError
 from quant_bisect.graph import ops
 from quant_bisect.graph.encoding import Bounds, Encoding
-from quant_bisect.graph.protos import defined, inner_graphs, inner_nodes, reads, refill
+from quant_bisect.graph.functions import Functions
+from quant_bisect.graph.protos import defined, inner_graphs, reads, refill
 from quant_bisect.graph.storage import Storage
 from quant_bisect.metrics import Array
 
@@ -200,6 +201,16 @@ class Graph:
         names = (attribute.g.name for attribute in proto.attribute if proto.op_type == "If")
         return [self.branches[name] for name in names if name in self.branches]
 
+    @cached_property
+    def possible_branches(self) -> list[Branch]:
+        """All but those that a constant condition rules out."""
+
+        def is_open(branch: Branch) -> bool:
+            value = self.constant(branch.condition)
+            return value is None or value.all() == branch.when
+
+        return [branch for branch in self.branches.values() if all(map(is_open, branch.path))]
+
     def alternatives(self, name: str) -> list[str]:
         """The tensor or, if an If chooses it, its sources in the branches."""
         node = self.producer.get(name)
@@ -250,8 +261,12 @@ class Graph:
         return tuple(q for q in self.quantizers.values() if q.role is Role.ACTIVATION)
 
     @cached_property
+    def _within(self) -> Callable[[NodeProto], Iterator[NodeProto]]:
+        return Functions(self.proto).within
+
+    @cached_property
     def quantized(self) -> bool:
-        protos = (x for node in self.nodes for x in (node.proto, *inner_nodes(node.proto)))
+        protos = (x for node in self.nodes for x in (node.proto, *self._within(node.proto)))
         return any(ops.is_quantizing(proto.op_type) for proto in protos)
 
     @cached_property
@@ -268,7 +283,7 @@ class Graph:
             node
             for node in self.operators
             if (ops.is_integer(node.op) and node.op != ops.DYNAMIC_QUANTIZE)
-            or any(ops.is_notable(inner.op_type) for inner in inner_nodes(node.proto))
+            or any(ops.is_notable(inner.op_type) for inner in self._within(node.proto))
         )
 
     @cached_property
@@ -317,6 +332,16 @@ class Graph:
         """True also where the type could not be inferred."""
         known = self.types.get(name)
         return known is None or not known.ListFields() or known.tensor_type.elem_type in FLOATS
+
+    @cached_property
+    def has_half(self) -> bool:
+        """Whether anything is stored in FP16 or cast to it. This takes no inference."""
+        casts = (node.attribute("to") for node in self.nodes if node.op == "Cast")
+        return TensorProto.FLOAT16 in {*casts, *(t.data_type for t in self.initializers.values())}
+
+    def is_half(self, name: str) -> bool:
+        known = self.types.get(self.source(name))
+        return known is not None and known.tensor_type.elem_type == TensorProto.FLOAT16
 
     def source(self, name: str) -> str:
         """The tensor as it was before any quantizer."""

@@ -14,12 +14,12 @@ from onnx import (
     TensorProto,
     ValueInfoProto,
     helper,
-    inliner,
 )
 
 from quant_bisect.graph import ops
+from quant_bisect.graph.functions import Functions, inlined
 from quant_bisect.graph.model import Branch, Lifting, Placed
-from quant_bisect.graph.protos import copied, defined, inner_graphs, inner_nodes, renamed
+from quant_bisect.graph.protos import copied, defined, inner_graphs, renamed
 
 _SIDES = {"then_branch": True, "else_branch": False}
 
@@ -43,14 +43,15 @@ def open_up(model: ModelProto, *, branches: bool) -> Opened:
 class _Opener:
     def __init__(self, model: ModelProto, branches: bool) -> None:
         self.opened, self._model, self._opens_branches = Opened(), model, branches
-        self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+        self._functions = Functions(model)
         self._taken = set(defined(model.graph))
         self._in_file = {n for graph in inner_graphs(model.graph.node) for n in defined(graph)}
 
     def add(self, nodes: Iterable[NodeProto], branch: Branch | None) -> None:
         placed = self.opened.placed
         for node in nodes:
-            if self._called(node) and (body := self._inlined(node)):
+            function = self._functions.called(node)
+            if function and (body := self._inlined(node, function)):
                 start = len(placed)
                 self.add(body.node, branch)
                 plain = tuple(item.proto for item in placed[start:])
@@ -60,30 +61,22 @@ class _Opener:
             else:
                 placed.append(Placed(node, branch))
 
-    def _called(self, node: NodeProto) -> FunctionProto | None:
-        return self._functions.get((node.domain, node.op_type, node.overload))
-
     def _is_worth_opening(self, node: NodeProto) -> bool:
-        return any(ops.is_notable(n.op_type) or self._called(n) for n in inner_nodes(node))
+        return any(ops.is_notable(inner.op_type) for inner in self._functions.within(node))
 
-    def _inlined(self, call: NodeProto) -> GraphProto | None:
-        """None if the function is written for another opset than the model."""
-        needed, pending = {}, [call]
-        while pending:
-            if (function := self._called(pending.pop())) and id(function) not in needed:
-                needed[id(function)] = function
-                pending += [n for node in function.node for n in (node, *inner_nodes(node))]
+    def _inlined(self, call: NodeProto, function: FunctionProto) -> GraphProto | None:
+        """The calls that it makes stay. None if it is written for another opset than the model."""
         inputs, outputs = (
             [ValueInfoProto(name=n) for n in x if n] for x in (call.input, call.output)
         )
         alone = ModelProto(
             ir_version=self._model.ir_version,
             opset_import=self._model.opset_import,
-            functions=needed.values(),
+            functions=[function],
             graph=helper.make_graph([call], "call", inputs, outputs),
         )
-        body = inliner.inline_local_functions(alone).graph
-        if any(map(self._called, body.node)):
+        body = inlined(alone).graph
+        if any(self._functions.called(node) is function for node in body.node):
             return None
         own = (name for graph in (body, *inner_graphs(body.node)) for name in defined(graph))
         outer = {*call.input, *call.output}

@@ -9,14 +9,19 @@ QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 DYNAMIC_QUANTIZE = "DynamicQuantizeLinear"
 PER_CHANNEL_OPSET, OTHER_WIDTHS_OPSET = 13, 21
 """From which Q and DQ take a scale for each channel; and blocks, 4 bits and 16 bits."""
+CLIP_OPERANDS_OPSET = 11
 
 CONVOLUTIONS = _ops("Conv ConvTranspose FusedConv ConvInteger QLinearConv NhwcFusedConv")
 PRODUCTS = _ops(
     """MatMul Gemm Einsum FusedMatMul FusedGemm MatMulInteger QLinearMatMul QGemm MatMulNBits
-    MatMulIntegerToFloat DynamicQuantizeMatMul"""
+    MatMulIntegerToFloat DynamicQuantizeMatMul MatMulBnb4"""
 )
 FUSED_ATTENTION = _ops("Attention MultiHeadAttention GroupQueryAttention")
-LAYERS = CONVOLUTIONS | PRODUCTS | _ops("LSTM GRU RNN Gather Attention")
+LAYERS = (
+    CONVOLUTIONS
+    | PRODUCTS
+    | _ops("LSTM GRU RNN DynamicQuantizeLSTM Gather GatherBlockQuantized Attention QAttention")
+)
 """Operators that are a layer when one operand is a weight."""
 INTEGER = _ops(
     """ConvInteger MatMulInteger MatMulIntegerToFloat DynamicQuantizeLinear DynamicQuantizeMatMul

@@ -72,6 +72,7 @@ class Pair:
     """The scored outputs, each with its name in the twin."""
     discrete_outputs: Mapping[str, str]
     """Likewise those that hold integers or flags, unless some outputs were chosen."""
+    every_output: Mapping[str, str]
 
     @cached_property
     def blocks(self) -> list[Block]:
@@ -185,6 +186,7 @@ def pair_up(
             {n: Counterpart(n) for n in same},
             scored,
             discrete,
+            results,
         )
 
     twin_flow = Flow(twin)
@@ -206,7 +208,7 @@ def pair_up(
         counterparts[node.output] = Counterpart(
             name, clip if name in absorbing else None, gains.get(node.output)
         )
-    return Pair(flow, UNCHANGED, twin, inputs, matching, counterparts, scored, discrete)
+    return Pair(flow, UNCHANGED, twin, inputs, matching, counterparts, scored, discrete, results)
 
 
 def _line_up(

@@ -4,14 +4,15 @@ from collections.abc import Mapping
 from copy import deepcopy
 
 import numpy as np
-from onnx import NodeProto, ValueInfoProto, helper, inliner, version_converter
+from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, version_converter
 
 from quant_bisect.data.inputs import Shape
 from quant_bisect.errors import InputError
 from quant_bisect.graph.closing import closed
 from quant_bisect.graph.draft import Draft
+from quant_bisect.graph.functions import inlined
 from quant_bisect.graph.model import Graph, Node, Placed
-from quant_bisect.graph.protos import refill
+from quant_bisect.graph.protos import copy_notes, inner_graphs, refill
 from quant_bisect.graph.reading import interpret
 from quant_bisect.graph.shapes import tensor_shapes
 
@@ -19,11 +20,7 @@ from quant_bisect.graph.shapes import tensor_shapes
 def with_opset(graph: Graph, least: int) -> Graph:
     if graph.opset >= least:
         return graph
-    model = (
-        inliner.inline_local_functions(graph.proto)
-        if graph.proto.functions
-        else deepcopy(graph.proto)
-    )
+    model = inlined(graph.proto)
     try:
         converted = version_converter.convert_version(model, least)
     except Exception as error:  # It raises whatever its shape inference does, too.
@@ -33,6 +30,7 @@ def with_opset(graph: Graph, least: int) -> Graph:
         ) from error
     needed = helper.find_min_ir_version_for(converted.opset_import, True)
     body, stored = model.graph, {tensor.name for tensor in converted.graph.initializer}
+    _carry_notes(body, converted.graph)
     refill(body, node=converted.graph.node, initializer=converted.graph.initializer)
     if model.ir_version < 4:  # From 4 on, a weight that is also an input is not a constant.
         refill(body, input=[value for value in body.input if value.name not in stored])
@@ -40,6 +38,20 @@ def with_opset(graph: Graph, least: int) -> Graph:
         entry.version = least if entry.domain in ("", "ai.onnx") else entry.version
     model.ir_version = max(model.ir_version, needed)
     return interpret(model, graph.storage)
+
+
+def _carry_notes(old: GraphProto, new: GraphProto) -> None:
+    """onnx's converter drops some doc strings and metadata."""
+
+    def parts(body: GraphProto) -> dict[str, NodeProto | TensorProto]:
+        graphs = [body, *inner_graphs(body.node)]
+        made = {node.output[0]: node for graph in graphs for node in graph.node}
+        return {**made, **{t.name: t for graph in graphs for t in graph.initializer}}
+
+    before = parts(old)
+    for name, part in parts(new).items():
+        if name in before:
+            copy_notes(before[name], part)
 
 
 def with_norms_folded(graph: Graph) -> Graph:

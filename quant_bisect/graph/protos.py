@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeVar
 
 from google.protobuf.message import Message
-from onnx import GraphProto, NodeProto
+from onnx import GraphProto, NodeProto, TensorProto
 
 M = TypeVar("M", bound=Message)
 
@@ -20,6 +20,12 @@ def refill(body: Message, **fields: Iterable[Message]) -> None:
     for field, content in fields.items():
         body.ClearField(field)
         getattr(body, field).extend(content)
+
+
+def copy_notes(source: NodeProto | TensorProto, target: NodeProto | TensorProto) -> None:
+    if source.doc_string:
+        target.doc_string = source.doc_string
+    refill(target, metadata_props=source.metadata_props)
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:

@@ -9,7 +9,7 @@ from quant_bisect.graph import storage
 from quant_bisect.graph.draft import Draft
 from quant_bisect.graph.flow import Flow
 from quant_bisect.graph.model import Graph
-from quant_bisect.graph.protos import copied, inner_graphs, refill, renamed
+from quant_bisect.graph.protos import copied, copy_notes, inner_graphs, refill, renamed
 
 HALF, SINGLE = TensorProto.FLOAT16, TensorProto.FLOAT
 
@@ -33,10 +33,11 @@ def to_single(graph: Graph, path: Path) -> None:
     )
     body = renamed(model.graph, outputs | inputs)
     calls = [node for function in model.functions for node in function.node]
+    for function in model.functions:
+        function.ClearField("value_info")
     graphs = [body, *inner_graphs([*body.node, *calls])]
     for inner in graphs:
-        inner.ClearField("value_info")
-        for kind in (value.type.tensor_type for value in (*inner.input, *inner.output)):
+        for kind in (v.type.tensor_type for v in (*inner.input, *inner.output, *inner.value_info)):
             if kind.elem_type == HALF:
                 kind.elem_type = SINGLE
     for node in (*calls, *(node for inner in graphs for node in inner.node)):
@@ -45,12 +46,14 @@ def to_single(graph: Graph, path: Path) -> None:
                 attribute.i = SINGLE
     nodes = [_cast(name, inner, SINGLE) for name, inner in inputs.items()] + list(body.node)
     nodes += [_cast(inner, name, HALF) for name, inner in outputs.items() if name not in inputs]
-    refill(model.graph, node=nodes, initializer=body.initializer, input=fed, value_info=())
+    refill(model.graph, node=nodes, initializer=body.initializer, input=fed)
+    refill(model.graph, value_info=body.value_info)
     model.ir_version = max(model.ir_version, 4)
     for tensor in storage.tensors(model):
         if tensor.data_type == HALF:
-            values = graph.storage.array(tensor).astype(np.float32)
-            tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
+            wide = numpy_helper.from_array(graph.storage.array(tensor).astype("f4"), tensor.name)
+            copy_notes(tensor, wide)
+            tensor.CopyFrom(wide)
     storage.save(model, graph.storage, path)
 
 

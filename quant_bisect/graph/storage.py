@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 from google.protobuf.message import DecodeError
-from onnx import ModelProto, TensorProto, helper, numpy_helper
+from onnx import AttributeProto, ModelProto, TensorProto, helper, numpy_helper
 
 from quant_bisect.errors import InputError
 from quant_bisect.files import atomic, staged
@@ -135,6 +135,8 @@ def _parse(path: Path) -> tuple[ModelProto, list[tuple[TensorProto, wire.Span]]]
 
 def _weights_at(model: Path, location: str) -> tuple[Path, int]:
     """The file and its size. It lies in the model's folder, or where the model's symlink leads."""
+    if "\0" in location:
+        raise InputError(f"{model} names its weights {location!r}, as no file is. Export it again.")
     homes = (model.parent.resolve(), model.resolve().parent)
     files = [(home / location).resolve() for home in homes]
     file = next((file for file in files if file.is_file()), files[0])
@@ -167,9 +169,16 @@ def tensors(model: ModelProto) -> Iterator[TensorProto]:
         yield from (part for s in graph.sparse_initializer for part in (s.values, s.indices))
     for node in (*nodes, *(node for graph in graphs[1:] for node in graph.node)):
         for attribute in node.attribute:
-            yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
-            if attribute.HasField("sparse_tensor"):
-                yield from (attribute.sparse_tensor.values, attribute.sparse_tensor.indices)
+            yield from _held_by(attribute)
+    for function in model.functions:
+        for attribute in function.attribute_proto:
+            yield from _held_by(attribute)
+
+
+def _held_by(attribute: AttributeProto) -> Iterator[TensorProto]:
+    yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
+    if attribute.HasField("sparse_tensor"):
+        yield from (attribute.sparse_tensor.values, attribute.sparse_tensor.indices)
 
 
 def _size(tensor: TensorProto) -> int:

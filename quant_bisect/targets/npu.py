@@ -43,8 +43,9 @@ def on_every_tensor(flow: Flow, layers: Sequence[Layer], form: Form) -> Placemen
     absorbed: set[Node] = set()
     for node in (node for node in flow.operands if node not in absorbed):
         read = [node.inputs[place] for place in value_places(graph, node)]
-        read = [name for name in read if graph.constant(name) is None]
-        made = [clamped(flow, name) for name in node.outputs if name and graph.is_float(name)]
+        read = [name for name in read if graph.constant(name) is None and not graph.is_half(name)]
+        floats = (name for name in node.outputs if name and graph.is_float(name))
+        made = [clamped(flow, name) for name in floats if not graph.is_half(name)]
         clamps = [graph.producer[name] for name in made if name not in node.outputs]
         absorbed.update(clamps)
         first.update((name, first.get(name, name)) for name in read)

@@ -1,15 +1,15 @@
 """Faults that are no quantizer's: the graph differs, or the runtime departs from it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
-from onnx import TensorProto
 
 from quant_bisect.analysis.diagnosis.findings import Cause, Evidence, Fault
 from quant_bisect.analysis.diagnosis.saturation import Kernel, Saturation, emulated_loss
 from quant_bisect.analysis.probing import measure_probes, zoomed_probes
+from quant_bisect.data import Feed
 from quant_bisect.graph import ops
-from quant_bisect.graph.model import Graph, Node
+from quant_bisect.graph.model import Branch, Node
 from quant_bisect.graph.pair import STRANGERS, Pair, Probe
 from quant_bisect.graph.recipe import Recipe
 from quant_bisect.graph.segments import cut
@@ -17,7 +17,7 @@ from quant_bisect.graph.selectors import Selection
 from quant_bisect.metrics.similarity import Similarity
 from quant_bisect.metrics.tokens import compare
 from quant_bisect.progress import SILENT
-from quant_bisect.runtime.chain import Chain
+from quant_bisect.runtime.chain import Chain, router
 from quant_bisect.runtime.evaluator import Evaluator
 from quant_bisect.runtime.reference import Case
 from quant_bisect.runtime.sessions import Runtime
@@ -44,6 +44,19 @@ def visible_differences(pair: Pair) -> list[Node]:
     ]
 
 
+def other_branches(runtime: Runtime, pair: Pair, feeds: Sequence[Feed]) -> int:
+    """On how many samples the twin goes another way than the float model."""
+    graphs = pair.reference.graph, pair.twin
+    if len(graphs[0].branches) != len(graphs[1].branches):
+        return 0
+    ours, theirs = (router(runtime, graph) for graph in graphs)
+
+    def way(taken: Iterable[Branch]) -> list[list[bool]]:
+        return sorted([side.when for side in branch.path] for branch in taken)
+
+    return sum(way(ours(feed)) != way(theirs(pair.for_twin(feed))) for feed in feeds)
+
+
 def graph_mismatch(runtime: Runtime, pair: Pair, all_off: Recipe, case: Case, loss: float) -> Fault:
     """Find the first block that differs with every quantizer off, then the first tensor in it."""
     feed = pair.for_reference(case.feed)
@@ -68,7 +81,7 @@ def graph_mismatch(runtime: Runtime, pair: Pair, all_off: Recipe, case: Case, lo
         reason = f"The twin has no {probe.op} there, and no quantizer's range stands in for it."
     elif pair.twin.producer.get(probe.twin) in pair.twin.sealed:
         reason = f"What is quantized inside that {probe.op} cannot be switched off."
-    elif _is_half(pair.twin, probe.twin):
+    elif pair.twin.is_half(probe.twin):
         reason = "The twin computes in FP16 there, which is too coarse or too narrow for it."
     elif node in pair.reference.weights:
         reason = f"That {probe.op} has other weights: is the twin from another checkpoint?"
@@ -80,11 +93,6 @@ def graph_mismatch(runtime: Runtime, pair: Pair, all_off: Recipe, case: Case, lo
     )
     evidence = Evidence(text, {"block": block.label, "op": probe.op, "cosine": similarity.cosine})
     return Fault(Cause.GRAPH_MISMATCH, evidence, tensors=(probe.tensor, *unmatched), damage=loss)
-
-
-def _is_half(graph: Graph, name: str) -> bool:
-    known = graph.types.get(graph.source(name))
-    return known is not None and known.tensor_type.elem_type == TensorProto.FLOAT16
 
 
 def saturation(
