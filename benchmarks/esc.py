@@ -19,12 +19,12 @@ from benchmarks.models import MODELS, exported, labels, shuffled
 
 SIZES = {
     "wav2vec2": (8, 24),
-    "conformer": (4, 12),
     "whisper-tiny": (8, 24),
     "distilbert": (32, 300),
     "vit": (8, 50),
+    "conformer": (4, 12),
 }
-"""The samples that fit, and those that score."""
+"""The samples that fit, and those that score. The last model is run only if it is named."""
 SCHEMES = {"W8A8": (8, 8), "W4A4": (4, 4), "W4A8": (4, 8)}
 PERCENTILES = (99.99, 99.999, 99.9999)
 ADDITIONS = ("smoothquant", "bias_correction", "rounding", "noisyquant")
@@ -36,8 +36,9 @@ FIRST = {
     "paper": [{"preset": "paper"}],
     "our start": [{"calibrator": "esc", "evaluations": 0}],
     "ours": [{"calibrator": "esc", "evaluations": 33}],
-    "ours, with labels": [{"calibrator": "esc", "evaluations": 22, "objective": "task"}],
 }
+LABELLED = {"ours, with labels": [{"calibrator": "esc", "evaluations": 22, "objective": "task"}]}
+"""Only at 8 bits. At 4, a task's error is too near chance to steer by."""
 SECOND = {
     "MSE": [{"calibrator": "mse"}],
     **{f"+{name}": [{"calibrator": "mse", name: True}] for name in ADDITIONS},
@@ -112,32 +113,33 @@ class Subject:
         return {"error": error, "cosine": cosine, "seconds": seconds, "passes": result.passes}
 
 
-def show(subjects, schemes, columns):
-    print("| Error % (cosine, CPU seconds, passes) | FP32 | " + " | ".join(columns) + " |")
-    for scheme in schemes:
-        for name, subject in subjects.items():
-            cells = [f"{name} {scheme}", f"{subject.cell(None, {})['error']:.1f}"]
-            for options in columns.values():
-                tried = (subject.cell(scheme, one) for one in options)
-                best = min(tried, key=lambda cell: (cell["error"], -cell["cosine"]))
-                passes = f", {best['passes']}" * bool(best["passes"])
-                details = f"{best['cosine']:.3f}, {best['seconds']:.0f}{passes}"
-                cells.append(f"{best['error']:.1f} ({details})")
-            print("| " + " | ".join(cells) + " |", flush=True)
+def show(subjects, scheme, columns):
+    print(f"\n| {scheme}: error % (cosine, CPU s, passes) | FP32 | " + " | ".join(columns) + " |")
+    for name, subject in subjects.items():
+        cells = [name, f"{subject.cell(None, {})['error']:.1f}"]
+        for options in columns.values():
+            tried = (subject.cell(scheme, one) for one in options)
+            best = min(tried, key=lambda cell: (cell["error"], -cell["cosine"]))
+            passes = f", {best['passes']}" * bool(best["passes"])
+            details = f"{best['cosine']:.3f}, {best['seconds']:.0f}{passes}"
+            cells.append(f"{best['error']:.1f} ({details})")
+        print("| " + " | ".join(cells) + " |", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="holds speech/, images/ and text/")
     parser.add_argument("work", type=Path)
-    parser.add_argument("--models", nargs="+", choices=SIZES, default=list(SIZES))
+    parser.add_argument("--models", nargs="+", choices=SIZES, default=[*SIZES][:-1])
     parser.add_argument("--schemes", nargs="*", choices=SCHEMES, default=["W8A8", "W4A4"])
     parser.add_argument("--combinations", nargs="*", choices=SCHEMES, default=["W4A8"])
     parser.add_argument("--samples", type=int, help="to fit on; the paper takes 100")
     args = parser.parse_args()
     subjects = {name: Subject(name, args) for name in args.models}
-    show(subjects, args.schemes, FIRST)
-    show(subjects, args.combinations, SECOND)
+    for scheme in args.schemes:
+        show(subjects, scheme, FIRST | LABELLED if scheme == "W8A8" else FIRST)
+    for scheme in args.combinations:
+        show(subjects, scheme, SECOND)
 
 
 if __name__ == "__main__":

@@ -90,7 +90,8 @@ def test_files_are_prepared_only_as_they_are_needed():
         ("d", lambda _: np.uint8([200]), "cannot safely"),
         ("p.py:fails", "p.py:fails", "Leave out --processor"),
         ("x.npy", "some/name", "takes audio, images or text"),
-        ("t.csv", "p.py:fails", "no column called text or sentence"),
+        ("t.csv", "p.py:fails", "ZeroDivisionError on t.csv"),
+        ("t.csv", "some/name", "no column called text or sentence"),
         ("gap.csv", "p.py:fails", "row 2 below the header has no text"),
     ],
 )

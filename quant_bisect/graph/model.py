@@ -309,9 +309,8 @@ class Graph:
         """Types inferred afresh from the inputs, since stored shapes may be stale."""
         model = deepcopy(self.proto)
         del model.graph.value_info[:]
-        if self.liftings or self.branches:
-            refill(model.graph, node=(node.proto for node in self.nodes))
-            model.graph.initializer.extend(self.added.values())
+        refill(model.graph, node=(node.proto for node in self.nodes))
+        model.graph.initializer.extend(self.added.values())
         for output in model.graph.output:
             if output.type.HasField("tensor_type"):
                 output.type.tensor_type.ClearField("shape")
