@@ -87,7 +87,8 @@ def test_a_merged_decoder_is_tuned_for_a_step_with_a_past():
     feeds = [feed | {"x": feed["x"][:, :1]} for feed in nested.decoder_samples(model, 7)]
     found = build(fix("model.onnx", data=feeds, target="tensorrt").output, data=feeds)
     assert found.profile["past_keys0"] == ((1, 0, 16), (1, 4, 16), (1, 8, 16))
-    assert found.engine.size > 1000
+    assert len(found.layers) == 22
+    assert all(layer.precision for layer in found.layers)
 
 
 def lengths(*sizes):

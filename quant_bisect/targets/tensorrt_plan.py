@@ -22,10 +22,12 @@ class Kernel:
 class Plan:
     def __init__(self, listing: str) -> None:
         self.kernels = [_kernel(line) for line in listing.split("\n") if ", LayerType: " in line]
-        self._by_layer = defaultdict(list)
+        self._by_layer: dict[tuple[str, ...], list[Kernel]] = defaultdict(list)
+        """By a name and, since an If may use it twice, the branches that it lies in."""
         for kernel in self.kernels:
             for layer in kernel.layers:
-                self._by_layer[layer].append(kernel)
+                sides = re.findall(r" \((then|else)_branch\) \| ", layer)
+                self._by_layer[layer.partition(" | ")[0], *sorted(sides)].append(kernel)
 
     @staticmethod
     def is_listing(message: str) -> bool:
@@ -36,7 +38,8 @@ class Plan:
 
         A generated kernel may read int8, but dequantizes it first.
         """
-        kernels = self._by_layer[node.proto.name or f"node_of_{node.output}"]
+        sides = ["then" if b.when else "else" for b in node.branch.path] if node.branch else []
+        kernels = self._by_layer[node.proto.name or f"node_of_{node.output}", *sorted(sides)]
         for kernel in kernels:
             if kernel.kind.startswith(_MULTIPLYING):
                 return _PRECISIONS.get(kernel.dtype, kernel.dtype.lower())
