@@ -37,8 +37,6 @@ FIRST = {
     "our start": [{"calibrator": "esc", "evaluations": 0}],
     "ours": [{"calibrator": "esc", "evaluations": 33}],
 }
-LABELLED = {"ours, with labels": [{"calibrator": "esc", "evaluations": 22, "objective": "task"}]}
-"""Only at 8 bits. At 4, a task's error is too near chance to steer by."""
 SECOND = {
     "MSE": [{"calibrator": "mse"}],
     **{f"+{name}": [{"calibrator": "mse", name: True}] for name in ADDITIONS},
@@ -93,9 +91,7 @@ class Subject:
         ]
         weight_bits, activation_bits = SCHEMES[scheme]
         task = "accuracy" if self.task == "top-1" else self.objective
-        options = options if "preset" in options else {"tensors": "all", **options}
-        if "preset" in options or "objective" in options:
-            options = options | {"objective": task}
+        common = {"objective": task} if "preset" in options else {"tensors": "all"}
         start = time.process_time()
         result = qb.quantize(
             self.folder / "model.onnx",
@@ -106,7 +102,7 @@ class Subject:
             activation_bits=activation_bits,
             symmetric=True,
             workdir=self.folder / ".qbisect",
-            **options,
+            **common | options,
         )
         seconds, (found, error) = time.process_time() - start, self.judged(result.output)
         cosine = scoring.cosine(list(np.load(self.folder / "esc-expected.npz").values()), found)
@@ -137,7 +133,7 @@ def main():
     args = parser.parse_args()
     subjects = {name: Subject(name, args) for name in args.models}
     for scheme in args.schemes:
-        show(subjects, scheme, FIRST | LABELLED if scheme == "W8A8" else FIRST)
+        show(subjects, scheme, FIRST)
     for scheme in args.combinations:
         show(subjects, scheme, SECOND)
 

@@ -4,10 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from quant_bisect.calib.search import LEAST_GAIN, Measure, first_heat
+from quant_bisect.calib.search import Measure, first_heat
 from quant_bisect.graph.groups import Group
 from quant_bisect.graph.recipe import Recipe
 from quant_bisect.runtime.reference import Case
+
+WORTH_A_CHANGE = 0.1
+"""A smaller gain can come of clipping rare large values, which costs a task more than it shows."""
 
 
 def blended(
@@ -34,7 +37,7 @@ def blended(
         found = early[leader]
         if rest := cases[heat:]:
             found = np.append(found, measure(f"blended {turn}", [options[leader]], rest).total)
-        if found.mean() < (1 - LEAST_GAIN) * least.mean():
+        if found.mean() < (1 - WORTH_A_CHANGE) * least.mean():
             best, least = options[leader], found
     return best
 
