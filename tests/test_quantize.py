@@ -254,7 +254,7 @@ def test_each_family_takes_the_grids_that_suit_it(quantized):
         UNCHANGED.then(e for g in groups for e in g.set_to(g.members[0].encoding.with_scale(step)))
         for step in (0.5, 1.0, 2.0)
     ]
-    assert steps(blended(recipes, families, measure, range(6))) == [{step} for step in right]
+    assert steps(blended(recipes, families, measure, range(6), 0.02)) == [{step} for step in right]
 
 
 def test_the_papers_recipe_moves_only_the_inputs_of_layers_and_norms(quantized):

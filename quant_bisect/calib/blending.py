@@ -9,18 +9,16 @@ from quant_bisect.graph.groups import Group
 from quant_bisect.graph.recipe import Recipe
 from quant_bisect.runtime.reference import Case
 
-WORTH_A_CHANGE = 0.1
-"""A smaller gain can come of clipping rare large values, which costs a task more than it shows."""
-
 
 def blended(
     recipes: Sequence[Recipe],
     families: Sequence[Sequence[Group]],
     measure: Measure,
     cases: Sequence[Case],
+    least_gain: float,
 ) -> Recipe:
     """From the best of the recipes, one family at a time. The most promising change for each is
-    found on a few of the cases, and has to prove itself on all."""
+    found on a few of the cases, and has to remove `least_gain` of the loss on all."""
     heat = first_heat(len(cases))
     losses = measure("starts", recipes, cases).total
     first = int(losses.mean(axis=1).argmin())
@@ -37,7 +35,7 @@ def blended(
         found = early[leader]
         if rest := cases[heat:]:
             found = np.append(found, measure(f"blended {turn}", [options[leader]], rest).total)
-        if found.mean() < (1 - WORTH_A_CHANGE) * least.mean():
+        if found.mean() < (1 - least_gain) * least.mean():
             best, least = options[leader], found
     return best
 

@@ -13,7 +13,7 @@ from quant_bisect.calib.journal import Journal
 from quant_bisect.calib.layerwise import Error, Fit, LayerError, fit_encoding
 from quant_bisect.calib.readings import Reading, read_groups
 from quant_bisect.calib.remedies import by_family
-from quant_bisect.calib.search import DIMENSIONS, Search, Strategy, first_heat, is_gain
+from quant_bisect.calib.search import DIMENSIONS, LEAST_GAIN, Search, Strategy, first_heat, is_gain
 from quant_bisect.graph.encoding import Encoding
 from quant_bisect.graph.groups import Group
 from quant_bisect.graph.model import Graph
@@ -26,6 +26,8 @@ from quant_bisect.runtime.reference import Case
 
 SHORTLIST = 22
 """Groups with the largest local error, whose damage is then measured by switching them off."""
+GAIN_IN_FEATURES = 0.1
+"""A smaller one can come of clipping rare large values, which costs a task more than it shows."""
 
 
 class Step(Enum):
@@ -119,7 +121,10 @@ class Esc:
         self._progress.stage("Choosing a calibrator for each kind of tensor")
         flow = self._evaluator.pair.twin_flow
         families = by_family(flow, groups, lambda group: (q.tensor for q in group.members))
-        return blended(recipes, families, self._losses, self._fit[: self._batch])
+        objective = self._evaluator.objective
+        decides = objective.by_task or all(layout.logits for layout in objective.layouts)
+        least = LEAST_GAIN if decides else GAIN_IN_FEATURES
+        return blended(recipes, families, self._losses, self._fit[: self._batch], least)
 
     def _evolve(self, groups: Sequence[Group], evaluations: int) -> None:
         """Scale the most damaging grids about their zero points."""
