@@ -10,6 +10,7 @@ from functools import cached_property
 from statistics import fmean
 from typing import TypeVar
 
+from quant_bisect.analysis.diagnosis.saturation import kernels_at_risk
 from quant_bisect.calib.fitting import Fitted, Moves, Step, fit_design
 from quant_bisect.calib.minimal import FewestEdits, in_order
 from quant_bisect.calib.observer import Observer, reached
@@ -115,7 +116,8 @@ class Repair:
         recipe = remedies.sparing(chosen)
         rounded = {name for name, q in pair.twin.behind.items() if recipe.encoding(q)}
         integer = [node for node in pair.twin_flow.operands if rounded.issuperset(node.inputs[:2])]
-        return Plan(recipe, (), spared, integer)
+        risky = not {kernel.layer for kernel in kernels_at_risk(pair)}.isdisjoint(integer)
+        return Plan(recipe, (), spared, integer, needs_vnni=risky and not tensorrt)
 
     def _from_float(self, reserve: int) -> Plan:
         flow, target = self._flow, self.wish.target
