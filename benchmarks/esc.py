@@ -1,8 +1,9 @@
 """The first table of the ESC paper on our models, and then its second, the combinations.
 
-Every tensor is quantized, symmetrically. Each cell is the task's error on held-out samples, by the
-outside scorer with every Q and DQ run as written, and the CPU seconds of `quantize`. Cells are kept
-in WORK/MODEL/esc.json, so that a rerun goes on from there.
+The first quantizes every tensor, and the second the layers' inputs, symmetrically.
+Each cell is the task's error on held-out samples, by the outside scorer with every Q and DQ run as
+written, and the CPU seconds of `quantize`. Cells are kept in WORK/MODEL/esc.json, so that a rerun
+goes on from there.
 """
 
 import argparse
@@ -37,10 +38,11 @@ FIRST = {
     "our start": [{"calibrator": "esc", "evaluations": 0}],
     "ours": [{"calibrator": "esc", "evaluations": 33}],
 }
+PLAIN = {"calibrator": "mse", "tensors": "weighted"}
 SECOND = {
-    "MSE": [{"calibrator": "mse"}],
-    **{f"+{name}": [{"calibrator": "mse", name: True}] for name in ADDITIONS},
-    "+all": [{"calibrator": "mse", **dict.fromkeys(ADDITIONS, True)}],
+    "MSE": [PLAIN],
+    **{f"+{name}": [PLAIN | {name: True}] for name in ADDITIONS},
+    "+all": [PLAIN | dict.fromkeys(ADDITIONS, True)],
 }
 SHORT_CLIP_TOKENS = 24
 
