@@ -13,6 +13,11 @@ from quant_bisect.cli import main
 SHARED = Path(os.environ.get("QBISECT_DATA", Path(__file__).parents[2] / "shared" / "data"))
 
 
+def pytest_collection_modifyitems(items):
+    """The longest tests go first, so that no worker is left alone with them at the end."""
+    items.sort(key=lambda item: item.path.name != "test_real_models.py")
+
+
 @dataclass
 class Files:
     model: Path
