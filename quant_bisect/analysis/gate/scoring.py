@@ -140,8 +140,6 @@ class _Drifting:
 
     def __init__(self, pair: Pair, session: Session) -> None:
         self._pair, self._session = pair, session
-        ours, theirs = pair.reference.graph.outputs, pair.twin.outputs
-        self._names = theirs if set(ours) <= set(theirs) else ours
         self._made: dict[str, Array] = {}
 
     def outputs(self, step: Step) -> list[Array]:
@@ -151,7 +149,8 @@ class _Drifting:
 
     def _run(self, feed: Feed) -> list[Array]:
         results = self._session(feed)
-        self._made = dict(zip(self._names, results, strict=True))
+        named = dict(zip(self._pair.twin.outputs, results, strict=True))
+        self._made = {ours: named[theirs] for ours, theirs in self._pair.every_output.items()}
         return results
 
 
